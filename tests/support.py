@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 import fastgtd
@@ -18,6 +19,26 @@ LAYOUTS = {
     "thread": Layout(1, "thread"),
 }
 ONE_RUN = Layout(1, "block")
+
+
+def episodic_task():
+    """Has endings, actions that the target never takes, sparse features, interest and non-zero initial weights."""
+    random = np.random.default_rng(1)
+    features = np.array([random.permutation([1.0, -0.5, 0, 0, 0]) for _ in range(6)]) * random.uniform(0.5, 1, (6, 1))
+    return fastgtd.Task(
+        "episodic",
+        transitions=random.dirichlet(np.ones(6), (6, 2)),
+        rewards=random.normal(size=(6, 2, 6)),
+        discount=0.9 * (random.random((6, 2, 6)) > 0.15),
+        features=features,
+        target=[[0, 1], [0.3, 0.7], [1, 0], [0.5, 0.5], [0, 1], [0.8, 0.2]],
+        behavior=random.dirichlet([8, 8], 6),
+        initial_weights=random.normal(size=5),
+        interest=random.random(6),
+    )
+
+
+EPISODIC = episodic_task()
 
 
 def reference(name):

@@ -1,36 +1,15 @@
 """What every registered rule, and every modifier, must satisfy."""
 
-import numpy as np
 import pytest
 
 import fastgtd
 from fastgtd.algorithms import RULES
 from fastgtd.tracing.configure import Algorithm
 from tests import naive
-from tests.support import LAYOUTS, assert_same, runs
+from tests.support import EPISODIC, LAYOUTS, assert_same, runs
 
 BUSY = {"alpha": 0.02, "beta": 0.04, "lam": 0.6, "zeta": 0.7, "n": 3, "tau": 0.3}
 RECORD = {"keep": ["weights"], "measure_every": 1}
-
-
-def episodic_task():
-    """Has endings, actions that the target never takes, sparse features, interest and non-zero initial weights."""
-    random = np.random.default_rng(1)
-    features = np.array([random.permutation([1.0, -0.5, 0, 0, 0]) for _ in range(6)]) * random.uniform(0.5, 1, (6, 1))
-    return fastgtd.Task(
-        "episodic",
-        transitions=random.dirichlet(np.ones(6), (6, 2)),
-        rewards=random.normal(size=(6, 2, 6)),
-        discount=0.9 * (random.random((6, 2, 6)) > 0.15),
-        features=features,
-        target=[[0, 1], [0.3, 0.7], [1, 0], [0.5, 0.5], [0, 1], [0.8, 0.2]],
-        behavior=random.dirichlet([8, 8], 6),
-        initial_weights=random.normal(size=5),
-        interest=random.random(6),
-    )
-
-
-TASK = episodic_task()
 
 
 def busy_setting(name):
@@ -39,7 +18,7 @@ def busy_setting(name):
     return {key: value for key, value in BUSY.items() if key in accepted and (key, name) != ("n", "q_learning")}
 
 
-def check_layouts(force_layout, name, setting, task=TASK, layouts=LAYOUTS, steps=150):
+def check_layouts(force_layout, name, setting, task=EPISODIC, layouts=LAYOUTS, steps=150):
     # Neither count is a multiple of any lane width.
     first = next(iter(setting), "lam")
     grid = {"name": name, **setting, first: [setting[first] * share for share in (0.25, 0.5, 1)]}
@@ -129,7 +108,7 @@ NEUTRAL = {
 @pytest.mark.parametrize("option", NEUTRAL)
 def test_a_modifier_at_its_neutral_value_gives_the_plain_rows(option):
     plain = {"name": "tdc", "alpha": 0.02}
-    assert_same(runs(TASK, plain), runs(TASK, plain | {option: NEUTRAL[option]}), ignore=["config_id", option])
+    assert_same(runs(EPISODIC, plain), runs(EPISODIC, plain | {option: NEUTRAL[option]}), ignore=["config_id", option])
 
 
 @pytest.mark.parametrize(
@@ -147,4 +126,4 @@ def test_a_modifier_at_its_neutral_value_gives_the_plain_rows(option):
 )
 def test_a_senseless_combination_is_refused_by_name(algorithm, message):
     with pytest.raises(fastgtd.InputError, match=message):
-        runs(TASK, algorithm)
+        runs(EPISODIC, algorithm)

@@ -15,8 +15,8 @@ from fastgtd.kernels import cache, cuda
 from fastgtd.kernels.tables import task_tables
 from fastgtd.theory.geometry import seen_by
 from fastgtd.tracing.configure import Algorithm
-from tests.algorithms.test_contract import TASK, busy_setting
-from tests.support import LAYOUTS, assert_same, cli, python, spec
+from tests.algorithms.test_contract import busy_setting
+from tests.support import EPISODIC, LAYOUTS, assert_same, cli, python, spec
 
 HAS_EXTRA = find_spec("numba_cuda") is not None
 HAS_CARD = HAS_EXTRA and import_module("numba.cuda").is_available()
@@ -112,7 +112,7 @@ def ptx_of(task, name, setting, shares_tables):
 @pytest.mark.ptx
 @pytest.mark.parametrize("name", RULES)
 def test_every_rule_compiles_to_ptx(name):
-    ptx = ptx_of(TASK, name, busy_setting(name), shares_tables=True)
+    ptx = ptx_of(EPISODIC, name, busy_setting(name), shares_tables=True)
     assert "fma.rn.f64" in ptx
     assert "ld.shared" in ptx
 
@@ -146,7 +146,7 @@ def test_the_sums_over_seeds_compile_to_ptx():
 @needs_card
 @pytest.mark.parametrize("name", RULES)
 def test_every_rule_agrees_with_the_processor_on_a_card(name):
-    sweep = spec(TASK, {"name": name, **busy_setting(name)}, 500, 200)
+    sweep = spec(EPISODIC, {"name": name, **busy_setting(name)}, 500, 200)
     assert_close(fastgtd.run(sweep, device="cuda"), fastgtd.run(sweep))
 
 
