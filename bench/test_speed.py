@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fastgtd
-from bench import machine
+from bench import machine, peak
 from bench.baselines import generated, plain_numba
 from bench.baselines.problem import Problem
 from bench.workloads import BENCHMARKS, n_updates, shortened
@@ -72,4 +72,4 @@ def test_speed(name, kind, timed, share):
 @pytest.mark.quick
 def test_peak_rate(timed, share):
     rounds = int(50_000_000 * share)
-    timed(partial(machine.peak_job, rounds), "peak/multiply_adds", "processor", machine.peak_operations(rounds))
+    timed(partial(peak.peak_job, rounds), "peak/multiply_adds", "processor", peak.peak_operations(rounds))

@@ -1,6 +1,10 @@
-"""What is timed. Rules and tasks come from the registries, so a new one needs nothing here."""
+"""What is timed. Rules and tasks come from the registries, so a new one needs nothing here.
+
+`compare` runs this against other checkouts, so it uses none of the engine's internals.
+"""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,7 +19,6 @@ import numpy as np
 import fastgtd
 from fastgtd.algorithms import RULES
 from fastgtd.tasks import TASKS
-from fastgtd.tracing.configure import Algorithm
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Shape:
     recording: tuple = ()
 
 
+PARAMETERS = fastgtd.list_algorithms().set_index("name")["parameters"]
 BAIRD = {"name": "baird"}
 DENSE = {"name": "random_mdp", "instance": 0, "states": 400, "actions": 10, "branching": 10, "n_features": 200}
 SPARSE = {"name": "random_mdp", "instance": 0, "states": 10_000, "n_features": 2000, "active_features": 10}
@@ -70,7 +74,7 @@ class Benchmark:
 
 
 def sweep_of(rule, shape, steps, **options):
-    accepted = Algorithm(RULES[rule]).parameters
+    accepted = re.findall(r"(\w+)(?:=[^,]*)?", PARAMETERS[rule])
     values = {
         "beta": 0.05 if shape.task is BAIRD else shape.alpha,
         "lam": shape.lam,

@@ -19,14 +19,14 @@ if TYPE_CHECKING:
     from fastgtd.catalog import list_studies as list_studies
     from fastgtd.catalog import list_tasks as list_tasks
     from fastgtd.errors import InputError as InputError
-    from fastgtd.kernels.logs import replay as replay
+    from fastgtd.replaying import replay as replay
     from fastgtd.stability.analysis import analyze as analyze
+    from fastgtd.store.commands import load as load
+    from fastgtd.store.commands import merge as merge
+    from fastgtd.store.commands import status as status
+    from fastgtd.store.results import Results as Results
     from fastgtd.sweep.execution import dry_run as dry_run
     from fastgtd.sweep.execution import run as run
-    from fastgtd.sweep.results import Results as Results
-    from fastgtd.sweep.store import load as load
-    from fastgtd.sweep.store import merge as merge
-    from fastgtd.sweep.store import status as status
     from fastgtd.tasks.dynamics import Outcomes as Outcomes
     from fastgtd.tasks.importers import from_gymnasium as from_gymnasium
     from fastgtd.tasks.importers import save_task as save_task
@@ -48,11 +48,11 @@ _HOMES = {
     "analysis.tuning": ["tune"],
     "catalog": ["list_algorithms", "list_studies", "list_tasks"],
     "errors": ["InputError"],
-    "kernels.logs": ["replay"],
+    "replaying": ["replay"],
     "stability.analysis": ["analyze"],
     "sweep.execution": ["dry_run", "run"],
-    "sweep.results": ["Results"],
-    "sweep.store": ["load", "merge", "status"],
+    "store.results": ["Results"],
+    "store.commands": ["load", "merge", "status"],
     "tasks.dynamics": ["Outcomes"],
     "tasks.importers": ["from_gymnasium", "save_task"],
     "tasks.model": ["Task"],

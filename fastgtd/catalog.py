@@ -4,12 +4,12 @@ import inspect
 from typing import TYPE_CHECKING
 
 from fastgtd.algorithms import RULES
-from fastgtd.algorithms.learner import OPTIONS
 from fastgtd.algorithms.parameters import REQUIRED, Parameter
+from fastgtd.learning.configure import Algorithm
+from fastgtd.learning.modifiers import OPTIONS
 from fastgtd.sweep.spec import STUDIES, study_names
 from fastgtd.tasks import TASKS
 from fastgtd.tasks.registry import find_task
-from fastgtd.tracing.configure import Algorithm
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -109,13 +109,15 @@ def frontier(
     over: Annotated[str, typer.Option(help="The parameter to search, within the sweep's values of it.")] = "alpha",
     level: Annotated[float, typer.Option(help="The divergence rate to find, between 0 and 1.")] = 0.5,
     soft: Annotated[bool, typer.Option("--soft", help="Use the soft divergence rate.")] = False,
+    out: Annotated[Path | None, typer.Option(help="Keep the runs under this directory, and go on from them.")] = None,
     workers: Workers = None,
     device: Device = "cpu",
     scheduler: Scheduler = None,
 ) -> None:
     """Find where the divergence rate crosses a level."""
-    with _interruptible("Nothing was saved."):
-        table = fastgtd.frontier(sweep, over, level, soft=soft, workers=workers, device=device, scheduler=scheduler)
+    how: dict[str, Any] = {"out": out, "workers": workers, "device": device, "scheduler": scheduler}
+    with _interruptible() if out else _interruptible("Nothing was saved. With --out, a search can be resumed."):
+        table = fastgtd.frontier(sweep, over, level, soft=soft, **how)
     say(f"Where the {'soft ' * soft}divergence rate crosses {100 * level:g}%, with a 95% interval:")
     print_table(table.drop(columns=["crossings", "n_runs"]).rename(columns={"value": over}).to_dict("records"))
 

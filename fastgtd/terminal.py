@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 if TYPE_CHECKING:
-    from fastgtd.sweep.results import Results
+    from fastgtd.store.results import Results
 
 MOST_ROWS = 40
 
@@ -64,10 +64,10 @@ def _best_rows(summary: Any, of_task: list[str]) -> list[int]:
 
 
 def print_summary(results: "Results") -> None:
-    from fastgtd.sweep.schema import RESERVED
-    from fastgtd.sweep.tables import option_defaults
+    from fastgtd.store.assembly import option_defaults
+    from fastgtd.store.schema import RESERVED
 
-    summary, order = results.arrow("summary"), results.manifest["order"]
+    summary, order = results.arrow("summary"), results.manifest.order
     parameters = [name for name in summary.column_names if name not in (*RESERVED, "eta")]
     varying = {name for name in parameters if len(set(map(str, summary[name].drop_null().to_pylist()))) > 1}
     named = [name for name in parameters if name in (*varying, "alpha", "beta")]
@@ -75,7 +75,7 @@ def print_summary(results: "Results") -> None:
     title = f"{', '.join(tasks)}: {sum(summary['n_runs'].to_pylist()):,} runs"
     if len(summary) > MOST_ROWS:
         title += f" of {len(summary):,} settings, {sum(summary['n_diverged'].to_pylist()):,} diverged."
-        rows = _best_rows(summary, [name for name in order["task_parameters"] if name in varying])
+        rows = _best_rows(summary, [name for name in order.task_parameters if name in varying])
         title += " Each algorithm's setting with the lowest mean error"
         title += f" (the first {MOST_ROWS} of {len(rows):,}):" if len(rows) > MOST_ROWS else ":"
         summary = summary.take(rows[:MOST_ROWS])

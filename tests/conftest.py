@@ -18,16 +18,7 @@ settings.load_profile("quick")
 
 @pytest.fixture
 def force_layout(monkeypatch):
-    from fastgtd.kernels.cpu import Cpu
+    """For whole sweeps. `simulate` takes a layout as an argument."""
+    from fastgtd.devices.cpu import Cpu
 
-    capacity = Cpu.capacity
-
-    def force(layout):
-        monkeypatch.setattr(Cpu, "layout", lambda *_, **__: layout)
-        monkeypatch.setattr(Cpu, "capacity", (lambda *_: 1) if layout.per_thread else capacity)
-        if layout.per_thread:
-            from fastgtd.kernels.packing import aligned
-
-            monkeypatch.setattr(Cpu, "scratch", lambda _, structure, runs: aligned(runs * structure.scratch_words(1)))
-
-    return force
+    return lambda layout: monkeypatch.setattr(Cpu, "layout", lambda *_: layout)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 
 import fastgtd
-from fastgtd.kernels.sampler import alias_table
+from fastgtd.experience.alias import alias_table
 
 MASK = 2**64 - 1
 STREAMS = ["transition", "start", "second", "buffer", "action", "weights"]

@@ -8,17 +8,17 @@ import numpy as np
 import pandas as pd
 
 import fastgtd
-from fastgtd.kernels.structure import Layout
+from fastgtd.codegen.layout import Layout, Place
 
 DATA = Path(__file__).parent / "data"
 LAYOUTS = {
-    "settings": Layout(8, "block"),
-    "few_settings": Layout(4, "chunk"),
-    "seeds": Layout(4, "lane"),
-    "runs": Layout(1, "chunk"),
-    "thread": Layout(1, "thread"),
+    "settings": Layout(Place.BLOCK, Place.LANE, 8),
+    "few_settings": Layout(Place.LOOP, Place.LANE, 4),
+    "seeds": Layout(Place.LANE, Place.LOOP, 4),
+    "runs": Layout(Place.LOOP, Place.LOOP, feature=Place.LANE),
+    "thread": Layout(Place.THREAD, Place.THREAD),
 }
-ONE_RUN = Layout(1, "block")
+ONE_RUN = Layout(Place.BLOCK, Place.LOOP, feature=Place.LANE)
 
 
 def episodic_task():

@@ -4,7 +4,10 @@ from pathlib import Path
 import fastgtd
 
 PACKAGE = Path(fastgtd.__file__).parent
-ORDER = "errors usercode algorithms tracing tasks theory kernels stability sweep catalog terminal analysis cli __main__"
+ORDER = (
+    "errors digests blas usercode ir tracing algorithms learning tasks theory codegen experience evaluation devices "
+    "engine replaying stability store sweep catalog terminal analysis cli __main__"
+)
 
 
 def test_imports_follow_the_flow_of_data():

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bench.baselines.problem import U, pick, random_bits
-from fastgtd.kernels import sampler
+from fastgtd.learning.draws import Use, uniform
 
 jax.config.update("jax_enable_x64", True)
 
@@ -128,7 +128,7 @@ def jax_q_network(problem, unroll):
         return jax.tree.map(lambda layer, slope: layer + alpha * delta * slope, layers, gradient)
 
     spread = model.spread(size)
-    w = (spread * (2 * sampler.uniform(p.keys[:, None], "weights", np.arange(len(spread))) - 1)).reshape(
+    w = (spread * (2 * uniform(p.keys[:, None].view(np.int64), Use.WEIGHTS, np.arange(len(spread))) - 1)).reshape(
         p.n_seeds, size + 2, -1
     )
     sweep = _sweep(p, learn, (w[:, :size], w[:, size], w[:, size + 1]), p.values["alpha"], unroll)

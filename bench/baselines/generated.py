@@ -6,31 +6,36 @@ import numpy as np
 from numba import njit
 
 from bench.baselines.problem import U, pick, random_bits
-from fastgtd.tracing.graph import in_passes, ordered
-from fastgtd.tracing.symbols import summed
+from fastgtd.ir import leaves
+from fastgtd.ir.nodes import Kind, in_passes, ordered
 
-POWERS = np.append(2.0 ** np.arange(-1023, 1024), np.inf)
 TEXT = {
     "add": "{} + {}",
-    "mul": "{} * {}",
-    "div": "{} / {}",
+    "multiply": "{} * {}",
+    "divide": "{} / {}",
     "fma": "{} * {} + {}",
-    "neg": "-{}",
-    "lt": "1.0 * ({} < {})",
-    "le": "1.0 * ({} <= {})",
-    "eq": "1.0 * ({} == {})",
     "select": "{1} if {0} else {2}",
-    "exp2_whole": "POWERS[int({}) + 1023]",
-    "log2_whole": "math.frexp({})[1] - 1.0",
-    "index": "i",
-    "time": "t",
+    "power": "{} ** {}",
+    **{name: name[-7:-4] + "({}, {})" for name in ("maximum", "minimum", "plain_maximum", "plain_minimum")},
 }
 
 
+def _looped(shape, lines):
+    """Over rows j and elements i."""
+    for index, count in (("i", shape[1]), ("j", shape[0])):
+        lines = [f"for {index} in range(size):", *(f"    {line}" for line in lines)] if count else lines
+    return lines
+
+
+def _first_rows(program):
+    return dict(zip(program.state, np.cumsum([0, *(each.shape.rows or 1 for each in program.state)]).tolist()))
+
+
 def _source(program, fields, checking):
-    updated = {a.target: summed(a.terms, a.base) for a in program.update}
-    nodes, state = ordered(updated.values()), [each for leaves in program.leaves.values() for each in leaves]
+    updated = program.update.successors(each.target for each in program.update.assignments)
+    nodes, first_row = ordered(updated.values()), _first_rows(program)
     name = {each: f"v{number}" for number, each in enumerate(nodes)}
+    whole = [each for each in nodes if each.is_array and each.kind in (Kind.REDUCTION, Kind.ROW_REDUCTION, Kind.PACK)]
 
     def row(side, lag, action):
         return {"x": f"walk.x[o_{lag}]", "next": f"walk.next[o_{lag}]", "here": f"here[o_{lag}]"}[
@@ -38,39 +43,49 @@ def _source(program, fields, checking):
         ] + f" + U({action})"
 
     def expression(each):
-        match each.op, each.value:
-            case "constant", value:
-                return repr(value)
-            case "parameter", key:
+        index = "i" if each.shape.length else "j" if each.shape.rows else "0"
+        match each.value:
+            case leaves.Time():
+                return "t"
+            case leaves.ParameterLeaf(key):
                 return f"parameters[{program.parameters.index(key)}]"
-            case "field", (key, lag):
+            case leaves.Field(key, lag):
                 return f"fields[o_{lag}, {fields.index(key)}]"
-            case "next_target", (lag, action):
+            case leaves.NextTarget(lag, action):
                 return f"target[{row('next', lag, action)}]"
-            case "features", place:
-                return f"features[{row(*place)}, i]"
-            case (("vector" | "scalar"), _):
-                return f"state[{state.index(each)}, {'i' if each.is_vector else 0}]"
-        return TEXT.get(each.op, f"np.{each.op}({{}})").format(*(name[arg] for arg in each.args))
+            case leaves.Features(side, lag, action):
+                return f"features[{row(side, lag, action)}, i]"
+            case leaves.StateLeaf():
+                return f"state[{first_row[each]}{' + j' * bool(each.shape.rows)}, {index}]"
+        if each in whole or each.kind is Kind.VIEW:
+            return f"whole[{whole.index(each if each in whole else each.args[0])}, {index}]"
+        if each.is_constant:
+            return repr(each.value)
+        return TEXT.get(each.op.name, f"np.{each.op.name}({', '.join(['{}'] * len(each.args))})").format(
+            *map(name.get, each.args)
+        )
 
-    def elements(roots, indent=""):
-        return [f"{indent}{name[each]} = {expression(each)}" for each in ordered(roots, lambda n: n.is_vector)]
+    def elements(roots):
+        needed = ordered(roots, lambda each: each.is_array and each.kind in (None, Kind.ELEMENTWISE))
+        stored = [arg for each in needed for arg in each.args] + list(roots)
+        stored = [each for each in stored if each.is_array and each not in needed]
+        return [f"{name[each]} = {expression(each)}" for each in dict.fromkeys([*stored, *needed])]
 
     body = []
-    for due in in_passes(nodes, lambda each: each.op == "dot"):
-        if dots := [each for each in due if each.op == "dot"]:
-            body += [*(f"{name[dot]} = 0.0" for dot in dots), "for i in range(size):"]
-            body += elements([arg for dot in dots for arg in dot.args], "    ")
-            body += [f"    {name[dot]} += {name[dot.args[0]]} * {name[dot.args[1]]}" for dot in dots]
-        for each in due:
-            if each.op == "at":
-                body += [f"i = {each.value}", *elements(each.args), f"{name[each]} = {name[each.args[0]]}"]
-            elif each.op != "dot":
-                body.append(f"{name[each]} = {expression(each)}")
-    vectors = [target for target in updated if target.is_vector]
-    body += ["for i in range(size):", *elements([updated[target] for target in vectors], "    ")]
-    body += [f"    {expression(target)} = {name[updated[target]]}" for target in vectors]
-    body += [f"{expression(target)} = {name[new]}" for target, new in updated.items() if not target.is_vector]
+    for due in in_passes(nodes, lambda each: each.kind in (Kind.REDUCTION, Kind.ROW_REDUCTION, Kind.PACK)):
+        if dots := [each for each in due if each.kind is Kind.REDUCTION and not each.is_array]:
+            body += [f"{name[dot]} = 0.0" for dot in dots]
+            sums = [f"{name[dot]} += {name[dot.args[0]]} * {name[dot.args[1]]}" for dot in dots]
+            body += _looped((0, 1), elements([arg for dot in dots for arg in dot.args]) + sums)
+        for each in (each for each in due if each in whole):
+            shape = each.value[0] if each.kind is Kind.PACK else (1, 1)
+            cell = f"whole[{whole.index(each)}, {'j' if each.shape.rows or not shape[1] else 'i'}]"
+            body += [f"whole[{whole.index(each)}] = 0.0"]
+            body += _looped(shape, [*elements(each.args), f"{cell} += {' * '.join(map(name.get, each.args))}"])
+        body += [f"{name[each]} = {expression(each)}" for each in due if not each.is_array and each not in dots]
+    for shape in sorted({target.shape for target in updated}, reverse=True):
+        alike = {target: new for target, new in updated.items() if target.shape == shape}
+        body += _looped(shape, elements(alike.values()) + [f"{expression(a)} = {name[b]}" for a, b in alike.items()])
 
     draws = ("bits[0, t]", "bits[1, t]") if checking else ("random_bits(key, U(t))", "random_bits(~key, U(t))")
     sample = [f"o_{lag} = o_{lag - 1}" for lag in range(program.depth, 0, -1)]
@@ -80,6 +95,7 @@ def _source(program, fields, checking):
         [
             "def run(walk, here, features, fields, target, state, parameters, key, s, bits, steps):",
             "    size = features.shape[1]",
+            f"    whole = np.zeros(({len(whole)}, size))",
             *(f"    o_{lag} = U(len(fields) - 1)" for lag in range(program.depth + 1)),
             "    for t in range(steps):",
             *(f"        {line}" for line in sample + body),
@@ -94,7 +110,6 @@ def any_rule(problem):
         "math": math,
         "inf": math.inf,
         "nan": math.nan,
-        "POWERS": POWERS,
         "U": U,
         "pick": pick,
         "random_bits": random_bits,
@@ -105,7 +120,7 @@ def any_rule(problem):
     # One blank outcome stands for the time before the first step.
     fields = np.vstack([np.column_stack([column[0] for column in p.fields.values()]), np.zeros(len(p.fields))])
     walk = p.walk._replace(x=np.append(p.walk.x, U(0)), next=np.append(p.walk.next, U(0)))
-    here, target = np.append(p.chain.rows["here"], 0).astype(U), p.task.dynamics.targets.ravel()
+    here, target = np.append(p.chain.rows("here"), 0).astype(U), p.task.dynamics.targets.ravel()
     settings = []
     for values in p.group.settings():
         known, rows = values | {"w": p.w0, "steps": p.steps}, []
@@ -113,9 +128,7 @@ def any_rule(problem):
             start = known.get(variable.start, variable.start)
             rows.append(start * (np.eye(program.size) if variable.rank == 2 else np.ones((1, program.size))))
         settings.append((np.vstack(rows), np.array([known[key] for key in program.parameters], float)))
-    reported = [each for leaves in program.leaves.values() for each in leaves].index(
-        program.leaves[program.reported][0]
-    )
+    reported = _first_rows(program)[program.leaves[program.reported][0]]
 
     def job():
         for key, start in zip(p.keys, p.starts):

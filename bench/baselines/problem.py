@@ -8,14 +8,16 @@ from numba.extending import register_jitable
 from scipy import sparse
 
 import fastgtd
-from fastgtd.kernels import sampler
-from fastgtd.sweep.grid import built_grid
+from fastgtd.codegen.history import WY_MASK, WY_STEP
+from fastgtd.experience.alias import alias_table
+from fastgtd.learning.draws import Use, seed_keys, uniform
 from fastgtd.sweep.plan import Group, make_plan
 from fastgtd.sweep.spec import read_spec
 from fastgtd.tasks.stream import chain_of
 from fastgtd.theory.geometry import seen_by
 
 U = np.uint64
+FIELDS = ("reward", "gamma", "pi", "b", "rho", "interest", "active", "action")
 Walk = namedtuple("Walk", "first count threshold alias successor x next")
 
 
@@ -47,32 +49,32 @@ class Problem:
     @classmethod
     def of(cls, sweep, checking=False):
         spec = read_spec(sweep)
-        (group,) = make_plan(spec, *built_grid(spec)).groups
+        (group,) = make_plan(spec).groups
         bits = np.zeros((2, spec.steps * checking), U)
-        for row, stream in zip(bits, ("transition", "second")):
-            key = int(sampler.seed_keys(np.zeros(1))[0]) ^ sampler.STREAMS[stream]
+        for row, use in zip(bits, (Use.TRANSITION, Use.SECOND)):
+            key = int(seed_keys(np.zeros(1))[0]) ^ use.mask
             for t in range(len(row)):
-                state = (key + t * sampler.WY_STEP) % 2**64
-                product = state * (state ^ sampler.WY_MASK)
+                state = (key + t * WY_STEP) % 2**64
+                product = state * (state ^ WY_MASK)
                 row[t] = (product >> 64 ^ product % 2**64) >> 32
         return cls(group, len(spec.seeds), spec.steps, spec.measure_every == 1, bits)
 
     def __post_init__(self):
         program, source = self.group.program, self.group.case.source
-        self.task = seen_by(self.group.case.like, program.learns)
+        self.task = seen_by(self.group.case.prototype, program.learns)
         self.chain = chain = chain_of(self.task.dynamics, program.learns != "state_values")
-        threshold, alias = sampler.alias_table(chain.probability, chain.counts)
+        threshold, alias = alias_table(chain.probability, chain.counts)
         choices = np.column_stack([alias, np.arange(len(alias))])
         first = np.cumsum(chain.counts) - chain.counts
-        columns = (first, chain.counts, threshold, choices, chain.successor, chain.rows["x"], chain.rows["next"])
+        columns = (first, chain.counts, threshold, choices, chain.successor, chain.rows("x"), chain.rows("next"))
         self.walk = Walk(*(np.ascontiguousarray(column, U) for column in columns))
-        self.fields = {name: np.ascontiguousarray(column) for name, column in chain.fields.items()}
-        self.keys = sampler.seed_keys(np.arange(self.n_seeds))
-        draws = sampler.uniform(self.keys, "start", np.zeros(1))
+        self.fields = {name: np.array(chain.field(name)) for name in FIELDS}
+        self.keys = seed_keys(np.arange(self.n_seeds)).view(U)
+        draws = uniform(self.keys.view(np.int64), Use.START, np.zeros(1))
         self.starts = chain.start_group[np.searchsorted(np.cumsum(chain.start_probability)[:-1], draws)].astype(U)
         self.values = self.group.values()
         self.w0 = np.array(self.task.initial_weights)
-        space = fastgtd.geometry(self.group.case.like, 0, learns=program.learns)
+        space = fastgtd.geometry(self.group.case.prototype, 0, learns=program.learns)
         self.distribution, self.true_values = space.distribution, space.true_values
         # Features are [instance, row, entry], with `index` giving the entries' positions if they are sparse.
         if self.task.is_sparse:
@@ -80,7 +82,7 @@ class Problem:
             self.features = rows.data.reshape(1, rows.shape[0], -1)
             self.index = rows.indices.reshape(rows.shape[0], -1).astype(np.uint32)
         else:
-            seeds = range(1 if source is self.group.case.like else self.n_seeds)
+            seeds = range(1 if source is self.group.case.prototype else self.n_seeds)
             self.features = np.array([seen_by(source.draw(seed), program.learns).feature_rows for seed in seeds])
             self.index = np.zeros((1, 1), np.uint32)
 

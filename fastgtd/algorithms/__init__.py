@@ -1,4 +1,4 @@
-"""Update rules, each plain NumPy on one transition, and the modifiers that compose with them.
+"""Update rules, each plain NumPy on one transition.
 
 Importing a module of rules registers them.
 """

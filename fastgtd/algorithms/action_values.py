@@ -72,15 +72,21 @@ def greedy_trace(step: Step, state: State, lam: Scalar) -> Vector:
     return cut_trace(step, state, lam * pi / step.b)
 
 
-def greedy_error(step: Step, w: Vector, chooser: Vector, judge: Vector, n: int) -> Scalar:
-    """The n-step error of n steps ago, whose last action is greedy in `chooser` and valued by `judge`."""
+def greedy_value(step: Step, chooser: Vector, judge: Vector) -> Scalar:
+    """The next state's, where the action is greedy in `chooser` and valued by `judge`."""
     values = step.values(judge, step.next_actions)
     if chooser is judge:
-        target = reduce(np.maximum, values)
-    else:
-        target = expectation(greedy(step.values(chooser, step.next_actions)), values)
-    for past in map(step.back, range(n)):
-        target = past.reward + past.gamma * target
+        return reduce(np.maximum, values)
+    return expectation(greedy(step.values(chooser, step.next_actions)), values)
+
+
+def greedy_error(step: Step, w: Vector, chooser: Vector, judge: Vector, n: int) -> Scalar:
+    """The n-step error of n steps ago. A return that meets a truncation bootstraps there."""
+    target = step.reward + step.gamma * greedy_value(step, chooser, judge)
+    for past in map(step.back, range(1, n)):
+        if step.transitions.truncates:
+            target = np.where(past.truncated, greedy_value(past, chooser, judge), target)
+        target = past.reward + past.discount * target
     first = step.back(n - 1)
     return (target - first.value(w)) * (first.active if n > 1 else 1.0)
 

@@ -1,31 +1,13 @@
 """Value functions: how weights and a state's features give a value, its gradient and its curvature."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
-from numpy.lib.mixins import NDArrayOperatorsMixin
 
-
-class Blocks(NDArrayOperatorsMixin):
-    """Vectors of one length that behave as one long vector, so that rules need not know of layers."""
-
-    def __init__(self, blocks: Iterable[Any]) -> None:
-        self.blocks = list(blocks)
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None) -> Any:
-        columns = [each.blocks if isinstance(each, Blocks) else [each] * len(self.blocks) for each in inputs]
-        results = [ufunc(*row) for row in zip(*columns)]
-        if ufunc is np.matmul:
-            return sum(results)
-        if out is None:
-            return type(self)(results)
-        out[0].blocks = results
-        return out[0]
-
-    def copy(self) -> "Blocks":
-        return type(self)(block.copy() for block in self.blocks)
+# NumPy's arrays and floats when a rule runs as Python, and their stand-ins when it is traced.
+Vector = Any
+Scalar = Any
 
 
 @dataclass(frozen=True)
@@ -34,53 +16,54 @@ class Linear:
 
     is_linear: ClassVar[bool] = True
 
-    def shape(self, n_features: int) -> tuple[int, ...]:
-        return (n_features,)
+    def layers(self, n_features: int) -> list[tuple[int, ...]]:
+        """The shapes of the arrays that lie end to end in w."""
+        return [(n_features,)]
 
-    def value(self, w: Any, x: Any) -> Any:
+    def value(self, w: Vector, x: Vector) -> Scalar:
         return w @ x
 
-    def gradient(self, w: Any, x: Any) -> Any:
+    def gradient(self, w: Vector, x: Vector) -> Vector:
         return x
 
-    def curvature(self, w: Any, x: Any, h: Any) -> Any:
-        return 0.0 * h
+    def curvature(self, w: Vector, x: Vector, h: Vector) -> Vector:
+        return np.zeros_like(h)
 
-    def last_layer(self, gradient: Any) -> Any:
+    def last_layer(self, gradient: Vector) -> Vector:
         return gradient
 
 
 @dataclass(frozen=True)
 class Network:
-    """v = u·σ(Wx + c), with one hidden layer. The blocks are the columns of W, then c, then u."""
+    """v = u·σ(xW + c), with one hidden layer. The weights are W row by row, then c, then u."""
 
     width: int
     smooth: bool  # tanh in place of the rectifier
     is_linear: ClassVar[bool] = False
 
-    def shape(self, n_features: int) -> tuple[int, ...]:
-        return (n_features + 2, self.width)
+    def layers(self, n_features: int) -> list[tuple[int, ...]]:
+        return [(n_features, self.width), (self.width,), (self.width,)]
 
     def spread(self, n_features: int) -> np.ndarray:
         """Initial weights are uniform within ±1/√fan-in."""
         return np.repeat(np.array([n_features] * (n_features + 1) + [self.width]) ** -0.5, self.width)
 
-    def value(self, w: Blocks, x: Any) -> Any:
-        return w.blocks[-1] @ self._activation(w, x)[0]
+    def value(self, w: Vector, x: Vector) -> Scalar:
+        return self._output(w) @ self._activation(w, x)[0]
 
-    def gradient(self, w: Blocks, x: Any) -> Blocks:
+    def gradient(self, w: Vector, x: Vector) -> Vector:
         hidden, slope, _ = self._activation(w, x)
-        return self._through_first_layer(w.blocks[-1] * slope, x, hidden)
+        return self._through_first_layer(self._output(w) * slope, x, hidden)
 
-    def curvature(self, w: Blocks, x: Any, h: Blocks) -> Blocks:
+    def curvature(self, w: Vector, x: Vector, h: Vector) -> Vector:
         _, slope, bend = self._activation(w, x)
         shift = self._first_layer(h, x)
-        return self._through_first_layer(h.blocks[-1] * slope + w.blocks[-1] * bend * shift, x, slope * shift)
+        return self._through_first_layer(self._output(h) * slope + self._output(w) * bend * shift, x, slope * shift)
 
-    def last_layer(self, gradient: Blocks) -> Blocks:
-        return Blocks([*(0.0 * block for block in gradient.blocks[:-1]), gradient.blocks[-1]])
+    def last_layer(self, gradient: Vector) -> Vector:
+        return np.concatenate([np.zeros_like(gradient[: -self.width]), self._output(gradient)])
 
-    def _activation(self, w: Blocks, x: Any) -> tuple[Any, Any, Any]:
+    def _activation(self, w: Vector, x: Vector) -> tuple[Vector, Vector, Vector]:
         """σ and its first two derivatives."""
         drive = self._first_layer(w, x)
         if not self.smooth:
@@ -89,13 +72,15 @@ class Network:
         slope = 1 - hidden * hidden
         return hidden, slope, -2 * hidden * slope
 
-    @staticmethod
-    def _first_layer(w: Blocks, x: Any) -> Any:
-        return sum((x[j] * column for j, column in enumerate(w.blocks[:-2])), w.blocks[-2])
+    def _output(self, w: Vector) -> Vector:
+        return w[-self.width :]
+
+    def _first_layer(self, w: Vector, x: Vector) -> Vector:
+        return x @ w[: -2 * self.width].reshape(-1, self.width) + w[-2 * self.width : -self.width]
 
     @staticmethod
-    def _through_first_layer(signal: Any, x: Any, output: Any) -> Blocks:
-        return Blocks([*(x[j] * signal for j in range(len(x))), signal, output])
+    def _through_first_layer(signal: Vector, x: Vector, output: Vector) -> Vector:
+        return np.concatenate([np.outer(x, signal).ravel(), signal, output])
 
 
 @dataclass(frozen=True)
@@ -106,22 +91,22 @@ class Spiral:
     frequency: float
     is_linear: ClassVar[bool] = False
 
-    def shape(self, n_features: int) -> tuple[int, ...]:
-        return (1,)
+    def layers(self, n_features: int) -> list[tuple[int, ...]]:
+        return [(1,)]
 
-    def value(self, w: Any, x: Any) -> Any:
+    def value(self, w: Vector, x: Vector) -> Scalar:
         return self._derivative(w[0], x, order=0)
 
-    def gradient(self, w: Any, x: Any) -> Any:
+    def gradient(self, w: Vector, x: Vector) -> Vector:
         return self._derivative(w[0], x, order=1) * np.ones_like(w)
 
-    def curvature(self, w: Any, x: Any, h: Any) -> Any:
+    def curvature(self, w: Vector, x: Vector, h: Vector) -> Vector:
         return self._derivative(w[0], x, order=2) * h
 
-    def last_layer(self, gradient: Any) -> Any:
+    def last_layer(self, gradient: Vector) -> Vector:
         return gradient
 
-    def _derivative(self, theta: Any, x: Any, order: int) -> Any:
+    def _derivative(self, theta: Scalar, x: Vector, order: int) -> Scalar:
         a, b = x[0], x[1]
         for _ in range(order):
             a, b = self.growth * a - self.frequency * b, self.growth * b + self.frequency * a
@@ -130,3 +115,7 @@ class Spiral:
 
 
 Model = Linear | Network | Spiral
+
+
+def n_weights(model: Model, n_features: int) -> int:
+    return sum(int(np.prod(shape)) for shape in model.layers(n_features))

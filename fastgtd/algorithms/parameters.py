@@ -3,8 +3,10 @@
 import inspect
 import math
 import numbers
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum
 from typing import Annotated, Any, get_args
 
 from fastgtd.errors import InputError, spelling
@@ -13,23 +15,37 @@ from fastgtd.errors import InputError, spelling
 @dataclass(frozen=True)
 class Range:
     words: str
-    allows: Callable[[float], bool]
+    low: float = -sys.float_info.max
+    high: float = sys.float_info.max
+    is_whole: bool = False
+
+    def allows(self, value: float) -> bool:
+        return self.low <= value <= self.high and not (self.is_whole and value % 1)
 
 
-FINITE = Range("a finite number", math.isfinite)
-NonNegative = Annotated[float, Range("a finite number, 0 or more", lambda v: 0 <= v < math.inf)]
-Positive = Annotated[float, Range("a finite number above 0", lambda v: 0 < v < math.inf)]
-Fraction = Annotated[float, Range("a number from 0 to 1", lambda v: 0 <= v <= 1)]
-BelowOne = Annotated[float, Range("a number from 0 to just below 1", lambda v: 0 <= v < 1)]
-Bound = Annotated[float, Range("a number above 0, or inf for no bound", lambda v: v > 0)]
-Period = Annotated[float, Range("a whole number, 1 or more", lambda v: v >= 1 and float(v).is_integer())]
+class Role(Enum):
+    STEP_SIZE = "is never compiled in, so that a grid of them, zero included, shares one kernel"
+    SCHEDULE = "changes a step size over time, and is often the same for all settings"
+    OTHER = "is compiled in when it is not a float, or is 0 or infinite and so switches terms off"
+
+
+ABOVE_ZERO = math.nextafter(0, 1)
+FINITE = Range("a finite number")
+NonNegative = Annotated[float, Range("a finite number, 0 or more", 0)]
+Positive = Annotated[float, Range("a finite number above 0", ABOVE_ZERO)]
+Fraction = Annotated[float, Range("a number from 0 to 1", 0, 1)]
+BelowOne = Annotated[float, Range("a number from 0 to just below 1", 0, math.nextafter(1, 0))]
+Bound = Annotated[float, Range("a number above 0, or inf for no bound", ABOVE_ZERO, math.inf)]
+Period = Annotated[float, Range("a whole number, 1 or more", 1, is_whole=True)]
 
 
 def whole(low: int, high: int) -> Range:
-    return Range(f"a whole number from {low} to {high:,}", lambda v: low <= v <= high and v == int(v))
+    return Range(f"a whole number from {low} to {high:,}", low, high, is_whole=True)
 
 
 Lookback = Annotated[int, whole(1, 128)]
+# A parameter's value.
+Value = float | int | bool | str | None
 REQUIRED = inspect.Parameter.empty
 
 
@@ -41,6 +57,8 @@ class Parameter:
     # A parameter annotated `int` shapes the code, as the n of an n-step return does.
     is_integer: bool = False
     choices: tuple[str, ...] = ()
+    role: Role = Role.OTHER
+    needs: str | None = None  # another parameter, without which this has no effect
 
     @property
     def is_number(self) -> bool:
@@ -62,7 +80,9 @@ class Parameter:
         return int(float(value)) if self.is_integer else float(value) + 0.0
 
 
-def parameter(name: str, annotation: Any, default: Any = REQUIRED) -> Parameter:
+def parameter(
+    name: str, annotation: Any, default: Any = REQUIRED, role: Role = Role.OTHER, needs: str | None = None
+) -> Parameter:
     parts = [annotation]
     for part in parts:
         parts.extend(get_args(part))
@@ -71,7 +91,7 @@ def parameter(name: str, annotation: Any, default: Any = REQUIRED) -> Parameter:
         raise InputError(f"The parameter `{name}` is not a number, so it needs a default. Give it one.")
     fallback = whole(0, 1_000_000) if is_integer else FINITE
     allowed = next((part for part in parts if isinstance(part, Range)), fallback)
-    return Parameter(name, default, allowed, is_integer, choices)
+    return Parameter(name, default, allowed, is_integer, choices, role, needs)
 
 
 def parameters_of(function: Callable[..., Any], skip: int) -> dict[str, Parameter]:

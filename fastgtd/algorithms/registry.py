@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args, overload
 
 from fastgtd.algorithms.parameters import Parameter, parameters_of
 from fastgtd.errors import InputError, spelling
-from fastgtd.usercode import code_digest, load_function, names_a_function
+from fastgtd.usercode import load_function, names_a_function
 
 Learns = Literal["state_values", "action_values", "optimal_values"]
 # Where a piece of state starts: a number, a parameter's name, or "w" for the initial weights.
@@ -37,12 +37,6 @@ class Rule:
     @property
     def is_builtin(self) -> bool:
         return RULES.get(self.name) is self
-
-    @property
-    def digest(self) -> str:
-        """Of its code, whatever the task and the parameters."""
-        declared = self.function, self.vectors, self.scalars, self.matrices, self.learns
-        return f"built-in {self.name}" if self.is_builtin else code_digest(declared)
 
     @property
     def summary(self) -> str:
@@ -107,6 +101,9 @@ def rule(
 
 
 def _check(made: Rule) -> None:
+    names = [*made.vectors, *made.scalars, *made.matrices]
+    if odd := [name for name in names if names.count(name) > 1 or not str(name).isidentifier()]:
+        raise InputError(f"In {made.name}, give the state `{odd[0]}` a plain name that nothing else has.")
     if taken := made.parameters.keys() & {"eta", "expected", "label", "name", "steps"}:
         raise InputError(f"The rule {made.name} has a parameter `{min(taken)}`, which sweeps already use. Rename it.")
     for declared in (made.vectors, made.scalars, made.matrices):

@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from fastgtd.algorithms.gradient import tdc
-from fastgtd.algorithms.modifiers import project
 from fastgtd.algorithms.parameters import Bound, Fraction, Lookback, NonNegative, Period, Positive
 from fastgtd.algorithms.registry import rule
 from fastgtd.algorithms.step import Scalar, State, Step, Vector
@@ -88,6 +87,13 @@ def autostep_td(step: Step, state: State, meta_step: NonNegative = 0.01, horizon
     state.sizes = state.sizes / np.maximum(1, state.sizes @ squares)
     state.w += state.sizes * direction
     state.k = state.k * (1 - state.sizes * squares) + state.sizes * direction
+
+
+def project(w: Vector, radius: Scalar, when: Scalar = True) -> Vector:
+    """The nearest point to `w` in the ball of `radius`."""
+    if isinstance(radius, float) and radius == math.inf:
+        return w
+    return w * np.where(when, radius / np.maximum(np.sqrt(w @ w), radius), 1.0)
 
 
 def target_weights(

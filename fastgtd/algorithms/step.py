@@ -1,6 +1,8 @@
 """What a rule sees: one transition, and its own state."""
 
-from collections.abc import Iterable
+import math
+import operator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, Protocol
@@ -8,39 +10,43 @@ from typing import Any, Protocol
 import numpy as np
 
 from fastgtd.algorithms.models import Model
+from fastgtd.algorithms.models import Scalar as Scalar
+from fastgtd.algorithms.models import Vector as Vector
 from fastgtd.errors import InputError, unknown
+from fastgtd.ir.leaves import Lag, Side
 
-# NumPy arrays and floats when a rule runs as Python, and their stand-ins when it is traced.
-Vector = Any
-Scalar = Any
-# How many steps ago a transition happened, or "second" for an independent outcome of the same state.
-Lag = int | str
+MOST_STEPS_BACK = 100_000
+Size = int | tuple[int, ...] | None
 
 
-class Source(Protocol):
-    """Where the numbers of a transition come from."""
+class Transitions(Protocol):
+    """Where the numbers of the latest transitions come from."""
 
     @property
     def time(self) -> Scalar: ...
     @property
     def n_actions(self) -> int: ...
+    @property
+    def truncates(self) -> bool: ...
     def field(self, name: str, lag: Lag) -> Scalar: ...
-    def features(self, side: str, lag: Lag, action: int) -> Vector: ...
+    def features(self, side: Side, lag: Lag, action: int) -> Vector: ...
     def next_target(self, lag: Lag, action: int) -> Scalar: ...
+    def uniform(self, draw: int, count: int) -> Vector:
+        """`count` numbers from 0 to 1, or one if that is 0, for this step's `draw`-th call."""
 
 
 class State:
     """The weights `w` and `h`, and whatever else the rule declared."""
 
-    def __init__(self, values: dict[str, Any]) -> None:
+    def __init__(self, values: dict[str, Vector]) -> None:
         vars(self).update(values)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Vector:
         if name.startswith("__"):
             raise AttributeError(name)
         raise self._undeclared(name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: Vector) -> None:
         if name not in vars(self):
             raise self._undeclared(name)
         vars(self)[name] = value
@@ -50,19 +56,40 @@ class State:
         return InputError(f"{unknown('state', name, vars(self))} {advice}")
 
 
+class Random:
+    """Fresh numbers at every step, from a stream of the seed's that nothing else uses."""
+
+    def __init__(self, transitions: Transitions) -> None:
+        self._transitions, self._draws = transitions, 0
+
+    def uniform(self, low: Scalar = 0.0, high: Scalar = 1.0, size: Size = None) -> Vector:
+        return low + (high - low) * self._unit(size, low, high)
+
+    def normal(self, loc: Scalar = 0.0, scale: Scalar = 1.0, size: Size = None) -> Vector:
+        # Box and Muller's transform.
+        radius = np.sqrt(-2 * np.log(1 - self._unit(size, loc, scale)))
+        return loc + scale * (radius * np.cos(2 * math.pi * self._unit(size, loc, scale)))
+
+    def _unit(self, size: Size, *parameters: Scalar) -> Vector:
+        shape = np.broadcast_shapes(() if size is None else size, *map(np.shape, parameters))
+        self._draws += 1
+        drawn = self._transitions.uniform(self._draws - 1, math.prod(shape) if shape else 0)
+        return drawn.reshape(shape) if len(shape) > 1 else drawn
+
+
 def _field(name: str, meaning: str) -> Any:
-    return property(lambda step: step.source.field(name, step.lag), doc=meaning)
+    return property(lambda step: step.transitions.field(name, step.lag), doc=meaning)
 
 
 def greedy(values: list[Scalar]) -> list[Scalar]:
     """The probabilities of the greedy policy, with ties shared evenly."""
     best = reduce(np.maximum, values)
     is_best = [np.where(value >= best, 1.0, 0.0) for value in values]
-    share = 1 / sum(is_best)
+    share = 1 / np.maximum(sum(is_best), 1.0)
     return [share * flag for flag in is_best]
 
 
-def expectation(probabilities: Iterable[Scalar], values: Iterable[Any]) -> Any:
+def expectation(probabilities: Iterable[Scalar], values: Iterable[Vector]) -> Vector:
     return reduce(np.add, (p * value for p, value in zip(probabilities, values)))
 
 
@@ -70,38 +97,44 @@ def expectation(probabilities: Iterable[Scalar], values: Iterable[Any]) -> Any:
 class Step:
     """One transition. Before the first one, `reward`, `gamma`, `rho`, `pi`, `b` and `active` are 0."""
 
-    source: Source
+    transitions: Transitions
     model: Model
     weights: Vector  # where a nonlinear model's gradients are taken
+    random: Random
     lag: Lag = 0
-    clip_ratio: Scalar | None = None
-    exploration: Scalar | None = None
+    ratio: Callable[[Scalar], Scalar] = lambda rho: rho
 
     reward = _field("reward", "The reward r.")
-    gamma = _field("gamma", "The outgoing discount γ′, which is 0 where an episode ends.")
     pi = _field("pi", "The target's probability of the action taken.")
+    b = _field("b", "The behavior's probability of the action taken.")
     interest = _field("interest", "The interest in the state that is left.")
     active = _field("active", "1 if this transition is one to learn from, else 0.")
 
     @property
     def t(self) -> Scalar:
         """How many updates came before this one."""
-        return self.source.time
-
-    @property
-    def b(self) -> Scalar:
-        """The behavior's probability of the action taken."""
-        if self.exploration is None:
-            return self.source.field("b", self.lag)
-        if self.lag != 0:
-            raise InputError("An ε-greedy behavior's past probabilities are not kept. Remove `exploration`.")
-        return expectation(self.taken, self.behavior(self.actions))
+        return self.transitions.time
 
     @property
     def rho(self) -> Scalar:
         """The importance-sampling ratio π/b."""
-        rho = self.source.field("rho", self.lag) if self.exploration is None else self.pi / self.b
-        return rho if self.clip_ratio is None else np.minimum(rho, self.clip_ratio)
+        return self.ratio(self.transitions.field("rho", self.lag))
+
+    @property
+    def truncated(self) -> Scalar:
+        """1 if the episode was cut off here, though its next state is not terminal; else 0."""
+        return self.transitions.field("truncated", self.lag) if self.transitions.truncates else 0.0
+
+    @property
+    def discount(self) -> Scalar:
+        """The discount on the next state's value, which is 0 where an episode terminates."""
+        return self.transitions.field("gamma", self.lag)
+
+    @property
+    def gamma(self) -> Scalar:
+        """The outgoing discount γ′. For an earlier transition it is also 0 after a truncation, which cuts traces."""
+        is_earlier = isinstance(self.lag, int) and self.lag > 0
+        return self.discount * (1 - self.truncated) if is_earlier and self.transitions.truncates else self.discount
 
     @property
     def x(self) -> Vector:
@@ -121,7 +154,7 @@ class Step:
 
     def td_error(self, w: Vector) -> Scalar:
         """δ = r + γ′ v(s′) − v(s)."""
-        return self.reward + self.gamma * self.next_value(w) - self.value(w)
+        return self.reward + self.discount * self.next_value(w) - self.value(w)
 
     def curvature(self, h: Vector) -> Vector:
         """The value's Hessian times `h`, which is 0 for linear values."""
@@ -133,29 +166,35 @@ class Step:
 
     def back(self, steps: int) -> "Step":
         """The transition that came `steps` before this one."""
-        if not isinstance(self.lag, int) or not isinstance(steps, int) or steps < 0:
+        if not isinstance(self.lag, int):
+            raise InputError("step.second has no past of its own. Use step.previous or step.back(k).")
+        if not hasattr(steps, "__index__") or (steps := operator.index(steps)) < 0:
             raise InputError("step.back(k) needs a whole k ≥ 0. Annotate a parameter as `n: int` to use it.")
+        if self.lag + steps > MOST_STEPS_BACK:
+            raise InputError(f"step.back reaches at most {MOST_STEPS_BACK:,} steps, not {self.lag + steps:,}.")
         return replace(self, lag=self.lag + steps)
 
     @property
     def second(self) -> "Step":
         """An independent transition from the same state."""
+        if self.lag != 0:
+            raise InputError("Only the current transition has a second sample, and only one. Use step.second.")
         return replace(self, lag="second")
 
     @property
     def actions(self) -> list[Vector]:
         """The features of each action in the state that is left."""
-        return [self._input("here", action) for action in range(self.source.n_actions)]
+        return [self._input("here", action) for action in range(self.transitions.n_actions)]
 
     @property
     def next_actions(self) -> list[Vector]:
-        return [self._input("next", action) for action in range(self.source.n_actions)]
+        return [self._input("next", action) for action in range(self.transitions.n_actions)]
 
     @property
     def taken(self) -> list[Scalar]:
         """1 for the action taken, and 0 for each other."""
-        action = self.source.field("action", self.lag)
-        return [np.where(action == each, 1.0, 0.0) for each in range(self.source.n_actions)]
+        action = self.transitions.field("action", self.lag)
+        return [np.where(action == each, 1.0, 0.0) for each in range(self.transitions.n_actions)]
 
     def values(self, w: Vector, actions: list[Vector]) -> list[Scalar]:
         return [self.model.value(w, features) for features in actions]
@@ -163,16 +202,10 @@ class Step:
     def gradient(self, features: Vector) -> Vector:
         return self.model.gradient(self.weights, features)
 
-    def behavior(self, actions: list[Vector]) -> list[Scalar]:
-        """The ε-greedy probabilities of `actions`."""
-        assert self.exploration is not None
-        spread = self.exploration / len(actions)
-        return [spread + (1 - self.exploration) * p for p in greedy(self.values(self.weights, actions))]
+    def _input(self, side: Side, action: int = 0) -> Vector:
+        return self.transitions.features(side, self.lag, action)
 
-    def _input(self, side: str, action: int = 0) -> Vector:
-        return self.source.features(side, self.lag, action)
-
-    def _mean_next(self, each: list[Any]) -> Any:
+    def _mean_next(self, each: list[Vector]) -> Vector:
         if len(each) == 1:
             return each[0]
-        return expectation((self.source.next_target(self.lag, a) for a in range(len(each))), each)
+        return expectation((self.transitions.next_target(self.lag, a) for a in range(len(each))), each)

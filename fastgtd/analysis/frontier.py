@@ -4,20 +4,25 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise, product
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from fastgtd.algorithms.parameters import Parameter
-from fastgtd.analysis.points import points
 from fastgtd.analysis.scores import require_share
+from fastgtd.blas import one_blas_thread
 from fastgtd.errors import InputError, spelling
-from fastgtd.sweep.execution import run
+from fastgtd.learning.configure import Algorithm
+from fastgtd.store.assembly import wilson
+from fastgtd.sweep.execution import runner_for
 from fastgtd.sweep.grid import STEPS, AlgorithmEntry, TaskEntry, entries, size
+from fastgtd.sweep.plan import Plan, entry_plans, joined
 from fastgtd.sweep.spec import Spec, read_spec
-from fastgtd.sweep.tables import wilson
-from fastgtd.tracing.configure import Algorithm
+
+if TYPE_CHECKING:
+    from fastgtd.sweep.runner import Runner
 
 FIRST_POINTS, POINTS_PER_GAP, MOST_ROUNDS = 9, 3, 8
 # A gap is left alone once it is this share of the crossing's interval, or of the value itself.
@@ -94,6 +99,14 @@ class Search:
         ]
 
 
+def points(entry: TaskEntry | AlgorithmEntry, except_for: str) -> Iterator[dict[str, Any]]:
+    """A sweep's entry for each point of this one's axes, with one axis left out."""
+    axes = {name: values for name, values in entry.axes.items() if name != except_for}
+    name = entry.rule if isinstance(entry, AlgorithmEntry) else entry.maker
+    for point in product(*axes.values()):
+        yield {"name": name, "label": entry.name, **dict(zip(axes, point))}
+
+
 def _grid(entry: TaskEntry | AlgorithmEntry, over: str) -> tuple[list[float], bool]:
     """The finite values that the sweep gives `over`, and whether it takes only whole numbers."""
     grid = sorted({v for v in entry.axes[over] if type(v) in (int, float) and math.isfinite(v)})
@@ -110,18 +123,42 @@ def _grid(entry: TaskEntry | AlgorithmEntry, over: str) -> tuple[list[float], bo
     return grid, parameter.is_integer or not parameter.range.allows(just_inside)
 
 
-def _finish(
-    searches: list[tuple[dict[str, Any], Search]], spec: Spec, owner: str, over: str, column: str, **how: Any
-) -> None:
-    """Each search has an entry of the kind `owner`. A round of many is one sweep, which keeps every core busy."""
-    while due := [(entry, search) for entry, search in searches if search.untried]:
+@dataclass(frozen=True)
+class Line:
+    """One task and one algorithm, as entries of a sweep. The parameter that is searched belongs to `owner`."""
+
+    entries: dict[str, dict[str, Any]]
+    owner: str
+    search: Search | None
+
+    def plans(self, spec: Spec, over: str) -> tuple[list[Plan], list[str]]:
+        """Of the values that are still untried, and their ids in the same order."""
+        assert self.search
+        entries = self.entries | {self.owner: self.entries[self.owner] | {over: self.search.untried}}
+        plans = list(entry_plans(spec.changed(**entries)))
+        ids: dict[Any, str] = {}
+        for group in (group for plan in plans for group in plan.groups):
+            columns = {name: [value] for name, value in (group.case.values | {"steps": group.case.steps}).items()}
+            columns = columns if self.owner == "task" else group.claims.rule.switches | group.variant.columns
+            name = over if over in columns else over.lower().replace("lambda", "lam")
+            ids |= zip(np.broadcast_to(columns[name], len(group.ids)).tolist(), group.ids)
+        return plans, [ids[value] for value in self.search.untried]
+
+
+def _finish(lines: list[Line], spec: Spec, over: str, column: str, runner: "Runner") -> None:
+    """A round of many searches is one sweep, which keeps every core busy."""
+    while due := [(line, line.search) for line in lines if line.search and line.search.untried]:
         values = np.cumsum([len(search.untried) for _, search in due])
         due = due[: max(1, int((values <= min(VALUES_AT_ONCE, RUNS_AT_ONCE // len(spec.seeds))).sum()))]
-        lines = [entry | {"label": str(number), over: search.untried} for number, (entry, search) in enumerate(due)]
-        summary = run(spec.changed(**{owner: lines}), **how).summary
-        summary = summary.sort_values(over if over in summary else over.lower().replace("lambda", "lam"))
-        for label, counts in (summary[column] * summary["n_runs"]).round().astype(int).groupby(summary[owner]):
-            due[int(label)][1].record(counts)
+        plans, ids = zip(*(line.plans(spec, over) for line, _ in due))
+        runs = (
+            runner.runs(joined(spec, [plan for each in plans for plan in each]))
+            .select(["config_id", "seed", column])
+            .to_pandas()
+        )
+        counts = runs[runs["seed"].isin(spec.seed_array)].groupby("config_id")[column].sum()
+        for (_, search), its_ids in zip(due, ids):
+            search.record(counts[its_ids].tolist())
 
 
 def frontier(
@@ -130,6 +167,7 @@ def frontier(
     level: float = 0.5,
     *,
     soft: bool = False,
+    out: str | Path | None = None,
     workers: int | None = None,
     device: str = "cpu",
     scheduler: Any = None,
@@ -139,6 +177,7 @@ def frontier(
     The search starts from the values that the sweep gives `over`, stays within them, and refines each
     crossing. `low` and `high` are a 95% interval for `value`. `status` says when there is no crossing, or
     more than one, and then there is a row for each. With `soft`, the rate is that of soft divergence.
+    With `out`, the runs are kept in its subdirectory "frontier", and the same search goes on from them.
     """
     require_share(level=level)
     spec = read_spec(spec)
@@ -157,25 +196,22 @@ def frontier(
             "Give the other parameters fewer values."
         )
 
-    lines: list[tuple[dict[str, Any], Search | None]] = []
-    column = "soft_divergence_rate" if soft else "divergence_rate"
-    how = {"workers": workers, "device": device, "scheduler": scheduler}
-    for (given, task), algorithm in product(zip(spec.task, tasks), algorithms):
-        owner, other, entry = ("task", "algorithm", task) if over in task.axes else ("algorithm", "task", algorithm)
-        cut = {"task": list(points(given, task, over)), "algorithm": list(points({}, algorithm, over))}
-        for partner in cut[other]:
-            searches = []
-            for point in cut[owner]:
-                search = Search(*grids[id(entry)], len(spec.seeds), level) if over in entry.axes else None
-                pair = {owner: point, other: partner}
-                lines.append(
-                    ({"task": task.name, "algorithm": algorithm.name} | pair["task"] | pair["algorithm"], search)
-                )
-                searches += [(point, search)] if search else []
-            _finish(searches, spec.changed(**{other: partner}), owner, over, column, **how)
+    lines, keys = [], []
+    for task, algorithm in product(tasks, algorithms):
+        owner, entry = ("task", task) if over in task.axes else ("algorithm", algorithm)
+        for pair in product(points(task, over), points(algorithm, over)):
+            search = Search(*grids[id(entry)], len(spec.seeds), level) if over in entry.axes else None
+            lines.append(Line(dict(zip(("task", "algorithm"), pair)), owner, search))
+            keys.append({"task": task.name, "algorithm": algorithm.name} | pair[0] | pair[1])
+    runner = runner_for(None if out is None else Path(out, "frontier"), workers, device)
+    with one_blas_thread(), runner.working(scheduler):
+        _finish(lines, spec, over, "soft_diverged" if soft else "diverged", runner)
+        if runner.store and runner.store.part_files():
+            runner.store.results(write=True)
 
     skipped = [{"status": f"not searched: no {over} is given", "crossings": 0, "n_runs": 0}]
-    table = pd.DataFrame([keys | row for keys, search in lines for row in (search.rows() if search else skipped)])
+    rows = (line.search.rows() if line.search else skipped for line in lines)
+    table = pd.DataFrame([key | row for key, found in zip(keys, rows) for row in found])
     figures = ["value", "low", "high", "direction", "status", "crossings", "n_runs"]
     unused = {"name", "label", *figures, *(() if table["expected"].any() else ["expected"])}
     return table.reindex(columns=[*(name for name in table if name not in unused), *figures])

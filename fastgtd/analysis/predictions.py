@@ -9,9 +9,10 @@ import pandas as pd
 from fastgtd.algorithms import RULES, Rule
 from fastgtd.analysis.settings import Settings, Where, is_null, is_off, settings_of
 from fastgtd.analysis.statistics import RATES
+from fastgtd.blas import one_blas_thread
 from fastgtd.errors import InputError
 from fastgtd.stability.analysis import CRITERIA, MARGIN, analyze
-from fastgtd.sweep import schema
+from fastgtd.store import schema
 from fastgtd.tasks import TASKS, Task, make_task
 
 OUTCOMES = ["hits", "misses", "false_alarms", "correct_rejections", "unavailable"]
@@ -41,7 +42,7 @@ def predictions(source: Any, *, soft: bool = False, where: Where = None) -> pd.D
 def _builtin_name(settings: Settings, kind: str, known: Any) -> str | None:
     """The built-in that these settings' task or algorithm is, unless a user's own may go by that name."""
     shown, names = settings.first[kind], set()
-    for entry in settings.sweep.get(kind, []):
+    for entry in getattr(settings.sweep, kind, []):
         name = str(entry["name"]).strip().casefold()
         may_be_it = name == shown or (name not in known and shown.casefold() in name)
         if entry["label"] == shown if entry.get("label") else may_be_it:
@@ -81,8 +82,6 @@ def builtin_recipe(settings: Settings) -> Recipe | None:
 
 def stable_limits(recipe: Recipe, **changes: Any) -> dict[str, float]:
     """The largest stable alpha by each criterion: NaN if unavailable, and 0 if none is stable."""
-    from fastgtd.sweep.workers import one_blas_thread
-
     try:
         stability = analyze(recipe.task, recipe.rule, **recipe.parameters | changes)
         with one_blas_thread():

@@ -9,7 +9,7 @@ from scipy import special
 
 from fastgtd.analysis.settings import Settings
 from fastgtd.errors import InputError, spelling
-from fastgtd.sweep import schema
+from fastgtd.store import schema
 
 SPANS = ("mean", "final", "late")
 CRITERIA = (*SPANS, *(f"{span}_{error}" for span in SPANS for error in schema.ERRORS), "greedy_value")
@@ -46,7 +46,7 @@ def criterion_named(name: str | Criterion, errors: Any) -> Criterion:
 
 
 def criterion_of(settings: Settings, name: str | Criterion) -> Criterion:
-    return criterion_named(name, settings.sweep.get("errors"))
+    return criterion_named(name, settings.sweep and settings.sweep.errors)
 
 
 def unmeasured(what: object, who: str = "These results") -> InputError:

@@ -11,12 +11,13 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import compute
 
-from fastgtd.algorithms.learner import OPTIONS
 from fastgtd.errors import InputError, spelling, unknown
-from fastgtd.sweep import schema
-from fastgtd.sweep.results import Results
-from fastgtd.sweep.store import load
-from fastgtd.sweep.tables import wilson
+from fastgtd.learning.modifiers import OPTIONS
+from fastgtd.store import schema
+from fastgtd.store.assembly import wilson
+from fastgtd.store.commands import load
+from fastgtd.store.manifest import Sweep
+from fastgtd.store.results import Results
 from fastgtd.tasks import TASKS
 from fastgtd.tasks.registry import ARRAY_PARAMETERS, find_task
 from fastgtd.terminal import shown
@@ -79,7 +80,7 @@ class Settings:
     table: pd.DataFrame
     parameters: list[str]
     task_parameters: list[str]
-    sweep: dict[str, Any]
+    sweep: Sweep | None  # None for a table of runs
     read: Callable[[str], pa.Table]
     # The settings that these were cut from.
     origin: "Settings | None" = None
@@ -115,7 +116,7 @@ class Settings:
         """Of `beta` and `eta`, which restate each other, only the one that these settings were given."""
         names = [name for name in self.parameters if name not in self.problem]
         if {"beta", "eta"} <= set(names):
-            gives_beta = any("beta" in entry for entry in self.sweep.get("algorithm", [{"beta": None}]))
+            gives_beta = not self.sweep or any("beta" in entry for entry in self.sweep.algorithm)
             restated = ("eta", "beta") if gives_beta else ("beta", "eta")
             names.remove(max(restated, key=lambda name: self.table[name].nunique()))
         return names
@@ -126,7 +127,7 @@ class Settings:
         return self.varying(self.algorithm_parameters)
 
     @property
-    def telling(self) -> list[str]:
+    def distinguishing(self) -> list[str]:
         """`task`, and what else tells the whole sweep's problems on the first setting's task apart."""
         whole = self.origin or self
         return ["task", *whole.subset(whole.table["task"] == self.first["task"]).varying(self.problem)]
@@ -187,12 +188,12 @@ def _with_remedy(settings: Settings) -> Settings:
 
 def _from_results(results: Results) -> Settings:
     manifest, parameters = results.manifest, results.parameters
-    table, learns = _hashable(results.summary, parameters), results.summary["algorithm"].map(manifest["learns"])
+    table, learns = _hashable(results.summary, parameters), results.summary["algorithm"].map(manifest.learns)
     return Settings(
         table.assign(learns=learns) if learns.nunique() > 1 else table,
         parameters,
-        [name for name in parameters if name in manifest["order"]["task_parameters"]],
-        manifest["sweep"],
+        [name for name in parameters if name in manifest.order.task_parameters],
+        manifest.sweep,
         cache(results.arrow),
     )
 
@@ -226,7 +227,7 @@ def _from_runs(runs: pd.DataFrame) -> Settings:
         return stored
 
     task_parameters = [name for name in parameters if name in of_tasks or name in ARRAY_PARAMETERS]
-    return Settings(_with_rates(table.reset_index(drop=True)), parameters, task_parameters, {}, read)
+    return Settings(_with_rates(table.reset_index(drop=True)), parameters, task_parameters, None, read)
 
 
 def settings_of(source: Any, where: Where = None) -> Settings:

@@ -10,11 +10,11 @@ import pandas as pd
 from scipy import special
 
 from fastgtd.algorithms import RULES
-from fastgtd.algorithms.learner import OPTIONS
 from fastgtd.analysis.scores import Criterion, criterion_of, kept_curves, margin, require_share, run_scores, scored
 from fastgtd.analysis.settings import Columns, Settings, Where, label, settings_of
 from fastgtd.errors import InputError, spelling
-from fastgtd.sweep import schema
+from fastgtd.learning.modifiers import OPTIONS
+from fastgtd.store import schema
 
 RATES = ["n_runs", "n_diverged", "divergence_rate", "divergence_low", "divergence_high", "soft_divergence_rate"]
 FLAGS = ["settings", "at_edge", "unequal_budgets"]

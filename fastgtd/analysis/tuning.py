@@ -1,6 +1,5 @@
 """Choose each algorithm's setting on one set of seeds, and score it on another."""
 
-from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -8,19 +7,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fastgtd.algorithms import Rule
-from fastgtd.analysis.points import points
 from fastgtd.analysis.scores import Criterion, criterion_named, margin, run_scores, scored, unmeasured
 from fastgtd.analysis.settings import Columns, settings_of
 from fastgtd.analysis.statistics import FLAGS, RATES, best
+from fastgtd.blas import one_blas_thread
 from fastgtd.errors import InputError
+from fastgtd.store.directory import Store
+from fastgtd.store.results import Results
 from fastgtd.sweep.axes import plain
-from fastgtd.sweep.execution import run
-from fastgtd.sweep.grid import built_grid, entries
-from fastgtd.sweep.manifest import RECORDING
-from fastgtd.sweep.plan import Group, make_plan
+from fastgtd.sweep.execution import runner_for
+from fastgtd.sweep.plan import Plan, make_plan
 from fastgtd.sweep.spec import Spec, read_spec
-from fastgtd.sweep.store import load
 
 
 def fresh_directory(out: str | Path, criterion: Criterion) -> Path:
@@ -38,28 +35,13 @@ def _fresh_seeds(spec: Spec, wanted: Any, used: np.ndarray) -> np.ndarray:
 
 def _set_aside_if_outdated(directory: Path, ids: set[str], seeds: np.ndarray, spec: Spec) -> None:
     """Earlier winners, or seeds that have since been used for tuning, would spoil a comparison of the fresh runs."""
-    if not (directory / "manifest.json").exists():
+    if not (store := Store(directory)).stored_manifest():
         return
-    stored = load(directory)
-    is_recorded_alike = all(stored.manifest["sweep"][key] == spec.described()[key] for key in RECORDING)
+    stored = store.results()
+    is_recorded_alike = stored.manifest.sweep.recording == spec.described().recording
     if not (is_recorded_alike and stored.runs["config_id"].isin(ids).all() and stored.runs["seed"].isin(seeds).all()):
         names = (directory.with_name(f"earlier_{number}_{directory.name}") for number in count(1))
         directory.rename(next(name for name in names if not name.exists()))
-
-
-def _entry(group: Group, row: int, rule: Rule) -> dict[str, Any]:
-    """The algorithm entry whose one setting has the same `config_id` as this row of the group."""
-    values = group.variant.fixed | {name: plain(each[row]) for name, each in group.variant.columns.items()}
-    if {"alpha", "beta", "eta"} <= values.keys():
-        del values["beta" if values["eta"] * values["alpha"] == values["beta"] else "eta"]
-    return {"name": rule, "label": group.algorithm, **values}
-
-
-def _by_task(spec: Spec) -> Iterator[tuple[dict[str, Any], list[Group]]]:
-    for given, entry in zip(spec.task, entries(spec)[0]):
-        for task in points(given, entry):
-            single = spec.changed(task=[task])
-            yield task, make_plan(single, *built_grid(single)).groups
 
 
 def tune(
@@ -85,11 +67,17 @@ def tune(
     if judged.sign > 0 and judged.error not in (*spec.errors, "rmsve"):
         raise unmeasured(judged, "This sweep")
     _fresh_seeds(spec, fresh_seeds, spec.seed_array)
-    results = run(spec, out, workers, device, scheduler=scheduler, progress=progress)
 
-    tasks, settings = list(_by_task(spec)), settings_of(results)
+    def completed(plan: Plan, directory: str | Path | None, progress: bool = False) -> Results:
+        runner = runner_for(directory, workers, device)
+        with one_blas_thread(), runner.working(scheduler, progress):
+            return runner.results(plan)
+
+    with one_blas_thread():
+        plan = make_plan(spec)
+    settings = settings_of(completed(plan, out, progress))
     # The directory may also hold settings of earlier sweeps, which this one cannot run again.
-    planned = {each for _, groups in tasks for group in groups for each in group.ids}
+    planned = {each for group in plan.groups for each in group.ids}
     settings = settings.subset(settings.table["config_id"].isin(planned))
     chosen = best(settings, judged, by=by)
     seeds = _fresh_seeds(spec, fresh_seeds, settings.rows("runs", "seed")["seed"].unique())
@@ -98,22 +86,14 @@ def tune(
         seeds=range(seeds[0], seeds[-1] + 1) if is_span else seeds, keep=["curves"] if judged.is_late else []
     )
 
-    rules, ids = {entry.name: entry.rule for entry in entries(spec)[1]}, set(chosen["config_id"])
-    directory, pieces = None if out is None else fresh_directory(out, judged), []
+    ids, directory = set(chosen["config_id"]), None if out is None else fresh_directory(out, judged)
     if directory:
         _set_aside_if_outdated(directory, ids, seeds, again)
-    for task, groups in tasks:
-        found = {each: (group, row) for group in groups for row, each in enumerate(group.ids) if each in ids}
-        ids -= found.keys()
-        if found:
-            algorithms = [_entry(group, row, rules[group.algorithm]) for group, row in found.values()]
-            single = again.changed(task=[task], algorithm=algorithms)
-            fresh = settings_of(run(single, directory, workers, device, scheduler=scheduler))
-            runs = run_scores(fresh, judged).rename(columns={"score": judged.name})
-            runs["soft_diverged"] = fresh.rows("runs", "soft_diverged")["soft_diverged"]
-            pieces.append(runs[runs["config_id"].isin(found) & runs["seed"].isin(seeds)])
+    fresh = settings_of(completed(plan.only(ids, again), directory))
+    runs = run_scores(fresh, judged).rename(columns={"score": judged.name})
+    runs["soft_diverged"] = fresh.rows("runs", "soft_diverged")["soft_diverged"]
 
-    scores = scored(settings_of(pd.concat(pieces).assign(algorithm="winner")), judged)
+    scores = scored(settings_of(runs.assign(algorithm="winner")), judged)
     half = margin(scores["score_se"], scores["n_runs"])
     scores = scores.assign(score_low=scores["score"] - half, score_high=scores["score"] + half)
     figures = ["score", "score_se", "score_low", "score_high", *RATES]

@@ -9,12 +9,12 @@ import numpy as np
 from fastgtd.algorithms import find_rule
 from fastgtd.algorithms.parameters import Parameter, whole
 from fastgtd.errors import InputError, spelling
+from fastgtd.learning.configure import Algorithm
 from fastgtd.tasks import Task
 from fastgtd.tasks.registry import one_task
 from fastgtd.theory.affine import AffineRule, Unavailable, spectral_radius
 from fastgtd.theory.geometry import geometry, seen_by
 from fastgtd.theory.moments import SecondMoments
-from fastgtd.tracing.configure import Algorithm
 
 CRITERIA = ("expected", "mean_square", "lyapunov")
 # A radius this close to 1 is rounding: some direction neither grows nor shrinks.

@@ -4,15 +4,17 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fastgtd.kernels.batch import Batch
-from fastgtd.kernels.checks import NEVER
-from fastgtd.kernels.cpu import Cpu
-from fastgtd.kernels.schedule import Schedule
-from fastgtd.kernels.tables import task_tables
+from fastgtd.codegen.protocols import NEVER
+from fastgtd.devices import find_device
+from fastgtd.devices.base import Workload
+from fastgtd.engine import simulate
+from fastgtd.evaluation.exact import ExactEvaluation
+from fastgtd.evaluation.schedule import Schedule
+from fastgtd.experience.finite import FiniteSource
+from fastgtd.learning.program import Program
 from fastgtd.tasks import Task
-from fastgtd.theory.affine import Recursion, Unavailable, visible_basis
-from fastgtd.theory.geometry import geometry, seen_by
-from fastgtd.tracing.program import Program
+from fastgtd.theory.affine import Recursion, Unavailable, is_vector, visible_basis
+from fastgtd.theory.geometry import geometry
 
 # At this length the rewards are lost in rounding, which leaves the linear part of the update.
 LENGTH = 1e100
@@ -26,38 +28,38 @@ def lyapunov(
     """Each setting's exponent per step, and its standard error over seeds."""
     recursion = Recursion(program)
     weights, basis = recursion.weights, visible_basis(recursion, geometry(task, policy, None, program.learns))
-    n_settings, schedule, cpu = (
-        max(map(len, columns.values())),
-        Schedule(steps, threshold=np.inf, stride=steps, first_stride=steps),
-        Cpu(),
-    )
-    layout = cpu.layout(program, seen_by(task, program.learns), schedule, n_settings=16, n_seeds=seeds)
-    batch = Batch(task_tables(program, layout, (), [task], task), schedule, columns, n_settings, np.arange(seeds), cpu)
-    blocks = [batch.blocks_of(each.value[0])[each.value[1]] for each in weights]
+    source, schedule = FiniteSource([task], program.learns), Schedule(steps, np.inf, stride=steps, first_stride=steps)
+    # One layout for any number of settings, so that a search compiles once.
+    layout = find_device("cpu").layout(Workload(program, source.profile, schedule, 16, seeds))
+    runs = simulate(program, source, ExactEvaluation(source, schedule), columns, np.arange(seeds), layout=layout)
     random = np.random.default_rng(0)
-    for block in blocks:
-        block[:] = random.normal(size=block.shape[1:])
+    for part in map(runs.state.part, weights):
+        part[:] = random.normal(size=part.shape[1:])
 
     def renormalise() -> np.ndarray:
         """The logarithm of how much each run has grown, as [setting, seed, policy]."""
-        for each, block in zip(weights, blocks):
-            block[:] = block / LENGTH @ basis @ basis.T if each.is_vector else block / LENGTH
-        length = np.sqrt(sum((block**2).sum(axis=-1, keepdims=True) for block in blocks))
-        for block in blocks:
-            block *= LENGTH / np.where(length > 0, length, 1)
-        return np.log(length[..., 0])
+        parts = [runs.state.part(each) for each in weights]
+        for each, part in zip(weights, parts):
+            part /= LENGTH
+            if is_vector(each):
+                part[..., 0, :] = part[..., 0, :] @ basis @ basis.T
+        length = np.sqrt(sum((part**2).sum(axis=(-2, -1), keepdims=True) for part in parts))
+        for part in parts:
+            part *= LENGTH / np.where(length > 0, length, 1)
+        runs.commit()
+        return np.log(length[..., 0, 0])
 
-    total, counted, span = np.zeros((n_settings, seeds)), 0, 4
+    total, counted, span = np.zeros((runs.n_settings, seeds)), 0, 4
     with np.errstate(all="ignore"):
         renormalise()
-        while batch.now < steps:
-            began = batch.now
-            batch.advance(min(began + span, steps))
-            if (batch.fates != NEVER).any():
+        while runs.now < steps:
+            began = runs.now
+            runs.advance(min(began + span, steps))
+            if (runs.diverged_at != NEVER).any():
                 raise Unavailable("the weights overflow within a few steps")
             change = renormalise()
             if began >= BURN_IN * steps:
-                total, counted = total + change[..., policy], counted + batch.now - began
+                total, counted = total + change[..., policy], counted + runs.now - began
             largest = abs(change[np.isfinite(change)]).max(initial=0)
             span = int(np.clip(span * MOST_LOG_CHANGE / max(largest, 1e-9), 1, min(2 * span, max(steps // 16, 1))))
         rates = total / counted

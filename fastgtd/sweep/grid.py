@@ -1,13 +1,14 @@
 """A spec's tasks and algorithms, found by name, with their axes checked."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
 from fastgtd.algorithms import Rule, find_rule
-from fastgtd.algorithms.parameters import REQUIRED, Parameter, whole
+from fastgtd.algorithms.parameters import Parameter, whole
 from fastgtd.errors import InputError
 from fastgtd.sweep.axes import MOST_SETTINGS, axis, plain
 from fastgtd.sweep.spec import MOST_RUNS, MOST_STEPS, Spec
@@ -24,15 +25,40 @@ class TaskCase:
     """One point of a task's axes."""
 
     name: str
-    values: dict[str, Any]
+    values: dict[str, Any]  # as JSON can hold them; None only where that is not the default
     steps: int
     source: Task | TaskFamily
-    maker_digest: str
+    maker: TaskMaker
+    is_plain: bool  # no value is an object that only its text stands for
 
     @property
-    def like(self) -> Task:
+    def prototype(self) -> Task:
         """Stands for every seed's task, wherever only its size matters."""
         return self.source.draw(0)
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | dict):
+        return all(map(_is_plain, value if isinstance(value, list) else [*value, *value.values()]))
+    return value is None or isinstance(value, str | int | float)
+
+
+def _text(value: Any) -> str:
+    """Without its address, which differs in every process."""
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
+
+
+def case_of(
+    name: str, maker: TaskMaker, values: dict[str, Any], steps: int, axes: dict[str, list[Any]] | None = None
+) -> TaskCase:
+    given = {
+        k: plain(v) for k, v in (maker.defaults | values).items() if v is not None or maker.defaults.get(k) is not None
+    }
+    shown = dict(given)
+    for key in (key for key, value in given.items() if not _is_plain(value)):
+        alike = [each for each in (axes or {}).get(key, ()) if _text(each) == _text(given[key])]
+        shown[key] = _text(given[key]) + (f" #{alike.index(values[key]) + 1}" if alike[1:] else "")
+    return TaskCase(name, shown, steps, maker.make(values), maker, _is_plain(given))
 
 
 @dataclass(frozen=True)
@@ -42,12 +68,10 @@ class TaskEntry:
     axes: dict[str, list[Any]]  # `steps` is one of them
 
     def cases(self) -> Iterator[TaskCase]:
-        defaults = {k: p.default for k, p in self.maker.parameters.items() if p.default is not REQUIRED}
         for point in product(*self.axes.values()):
             values = dict(zip(self.axes, point))
             steps = values.pop("steps")
-            shown = {key: plain(value) for key, value in (defaults | values).items() if value is not None}
-            yield TaskCase(self.name, shown, steps, self.maker.make(values), self.maker.digest)
+            yield case_of(self.name, self.maker, values, steps, self.axes)
 
 
 @dataclass(frozen=True)
@@ -64,7 +88,9 @@ def size(entry: TaskEntry | AlgorithmEntry) -> int:
 def _split(entry: dict[str, Any], kind: str) -> tuple[Any, str | None, dict[str, Any]]:
     given = dict(entry)
     name, label = given.pop("name"), given.pop("label", None)
-    if not (isinstance(name, str | Task | TaskFamily) or callable(name)) or not isinstance(label, str | None):
+    if not (isinstance(name, str | Task | TaskFamily | TaskMaker) or callable(name)) or not isinstance(
+        label, str | None
+    ):
         raise InputError(f"The name and the label of {kind} must be text, in quotes.")
     misplaced = given.keys() & Spec.model_fields.keys() - {"threshold", "folder", "steps" * (kind == "a task")}
     if misplaced:
@@ -113,5 +139,5 @@ def built_grid(spec: Spec) -> tuple[list[TaskCase], list[AlgorithmEntry]]:
     tasks, algorithms = entries(spec)
     cases = [case for entry in tasks for case in entry.cases()]
     # A task that each seed draws meets its own limits on the first draw.
-    _ = [case.like for case in cases]
+    _ = [case.prototype for case in cases]
     return cases, algorithms

@@ -1,25 +1,25 @@
 """From a spec to groups of settings, each group served by one kernel. All bad input is caught here."""
 
-import hashlib
-import json
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import product
-from typing import Any
 
 import numpy as np
 
-from fastgtd.algorithms.learner import OPTIONS
+from fastgtd.algorithms import Rule
+from fastgtd.algorithms.parameters import Value
 from fastgtd.errors import InputError
-from fastgtd.kernels.schedule import Schedule, schedule_for
-from fastgtd.sweep import schema
-from fastgtd.sweep.grid import AlgorithmEntry, TaskCase
+from fastgtd.evaluation.schedule import Schedule, schedule_for
+from fastgtd.learning.configure import Algorithm, Setting, is_compiled_in, switches_of
+from fastgtd.learning.program import Program
+from fastgtd.store import schema
+from fastgtd.store.identity import BUILT_IN, Claims, RuleRecord, TaskRecord, tidied
+from fastgtd.sweep.fingerprints import protocol_fingerprint, recording_fingerprint, rule_fingerprint, task_record
+from fastgtd.sweep.grid import AlgorithmEntry, TaskCase, built_grid
 from fastgtd.sweep.spec import Spec
 from fastgtd.theory.affine import AffineRule, Unavailable
 from fastgtd.theory.expected import expected_program
 from fastgtd.theory.geometry import MOST_DENSE_FEATURES, geometry, seen_by
-from fastgtd.tracing.configure import Algorithm
-from fastgtd.tracing.program import Program
 
 MOST_KERNELS = 2000
 MOST_CURVE_POINTS = 30_000_000
@@ -32,24 +32,25 @@ class Variant:
 
     program: Program
     expected: Program | None  # what runs in its place, in expected-update mode
-    fixed: dict[str, Any]  # compiled in
+    record: RuleRecord  # its switches are compiled in
     columns: dict[str, np.ndarray]  # the other values, over the settings
     size: int
     names: tuple[str, ...]  # of both, in the order that tables show them
-    own: tuple[str, ...]  # those that the rule itself declares
 
 
 @dataclass(frozen=True)
 class Group:
     case: TaskCase
-    algorithm: str
     variant: Variant
     schedule: Schedule
     errors: tuple[str, ...]
     keep: tuple[str, ...]
     ids: list[str]
-    # What each name meant when this was planned. Stored rows are current only while these hold.
-    meanings: dict[str, str]
+    claims: Claims
+
+    @property
+    def algorithm(self) -> str:
+        return self.claims.rule.label
 
     @property
     def program(self) -> Program:
@@ -60,25 +61,34 @@ class Group:
         variant = replace(self.variant, columns=columns, size=len(settings))
         return replace(self, variant=variant, ids=[self.ids[index] for index in settings])
 
-    def settings(self) -> list[dict[str, Any]]:
+    def settings(self) -> list[Setting]:
         values = self.values()
         return [{name: column[row] for name, column in values.items()} for row in range(len(self.ids))]
 
     def values(self) -> dict[str, np.ndarray]:
-        """Every parameter of the algorithm, over the settings."""
-        return {
-            name: np.full(len(self.ids), value) for name, value in self.variant.fixed.items()
-        } | self.variant.columns
+        """Every parameter of the algorithm, over the settings, as the kernels get it."""
+        values = {name: np.full(len(self.ids), value) for name, value in self.claims.rule.switches.items()}
+        # Spellings of beta that share an id must share their bits.
+        return values | {name: tidied(each) if name == "beta" else each for name, each in self.variant.columns.items()}
 
 
 @dataclass(frozen=True)
 class Plan:
     spec: Spec
     groups: list[Group]
+    rules: dict[str, Rule] = field(default_factory=dict)  # by label
+    outlines: dict[str, str] = field(default_factory=dict)  # see `Current`
 
-
-def _digest(*content: Any) -> str:
-    return hashlib.blake2b(json.dumps(content, default=repr).encode(), digest_size=8).hexdigest()
+    def only(self, ids: set[str], spec: Spec) -> "Plan":
+        """Some of its settings, under a `spec` that differs in its seeds and in what it keeps."""
+        groups, recording = [], recording_fingerprint(spec)
+        for group in self.groups:
+            if rows := [row for row, each in enumerate(group.ids) if each in ids]:
+                old = group.claims
+                claims = Claims(task=old.task, rule=old.rule, protocol=old.protocol, recording=recording)
+                groups.append(replace(group.subset(np.array(rows)), keep=spec.keep, claims=claims))
+        _check_output(groups, len(spec.seeds))
+        return replace(self, spec=spec, groups=groups)
 
 
 def _variants(entry: AlgorithmEntry, algorithm: Algorithm) -> Iterator[Variant]:
@@ -86,54 +96,44 @@ def _variants(entry: AlgorithmEntry, algorithm: Algorithm) -> Iterator[Variant]:
     classes = []
     for key, values in given.items():
         checked = list(dict.fromkeys(algorithm.checked(key, value) for value in values))
-        varying = [value for value in checked if not algorithm.is_structural(key, value)]
-        classes.append(
-            [[value] for value in checked if algorithm.is_structural(key, value)] + [varying] * bool(varying)
-        )
+        varying = [value for value in checked if not is_compiled_in(key, value)]
+        classes.append([[value] for value in checked if is_compiled_in(key, value)] + [varying] * bool(varying))
     if np.prod([len(each) for each in classes], dtype=float) > MOST_KERNELS:
         raise InputError(
             f"{entry.name} would need over {MOST_KERNELS:,} kernels, one for each whole-number value. Use fewer."
         )
     for choice in product(*classes):
-        open_axes = {key: values for key, values in zip(given, choice) if not algorithm.is_structural(key, values[0])}
+        open_axes = {key: values for key, values in zip(given, choice) if not is_compiled_in(key, values[0])}
         mesh = dict(zip(open_axes, (grid.ravel() for grid in np.meshgrid(*open_axes.values(), indexing="ij"))))
         size = int(np.prod([len(values) for values in choice]))
         first = {key: values[0] for key, values in zip(given, choice)}
         setting, everything = algorithm.completed(first), algorithm.completed(first | mesh)
-        fixed = {key: value for key, value in setting.items() if algorithm.is_structural(key, value)}
+        fixed = switches_of(setting)
         columns = {key: np.broadcast_to(everything[key], size) for key in setting if key not in fixed}
         program = algorithm.program(setting)
         for is_expected in entry.axes["expected"]:
             try:
-                expected = expected_program(program) if is_expected else None
+                expected = expected_program(program, setting) if is_expected else None
             except Unavailable as reason:
                 raise InputError(f"{entry.name} has no expected-update mode here: {reason}.") from None
-            shown = fixed | ({"expected": is_expected} if any(entry.axes["expected"]) else {})
-            yield Variant(
-                program, expected, shown, columns, size, tuple(setting | shown), tuple(algorithm.rule.parameters)
+            switches: dict[str, Value] = fixed | ({"expected": is_expected} if any(entry.axes["expected"]) else {})
+            rule = algorithm.rule
+            sizes = None if rule.is_builtin else (program.n_features, program.n_actions, program.size)
+            record = RuleRecord(
+                label=entry.name,
+                learns=rule.learns,
+                own=tuple(rule.parameters),
+                switches=switches,
+                sizes=sizes,
+                fingerprint=rule_fingerprint(rule, sizes, switches),
             )
-
-
-def _stated(values: dict[str, Any], algorithm: Algorithm) -> dict[str, Any]:
-    """Without options that are at their defaults, so that writing a default out changes no identity."""
-    defaults = {key: each.default for key, each in OPTIONS.items() if key not in algorithm.rule.parameters}
-    return {key: values[key] for key in sorted(values) if values[key] != (defaults | {"expected": False}).get(key)}
-
-
-def _config_ids(prefix: str, variant: Variant) -> list[str]:
-    names = sorted(variant.columns)
-    # eta only restates beta, to within rounding, but tells settings apart at alpha = 0.
-    with np.errstate(over="ignore"):
-        columns = [variant.columns[name].astype("<f4" if name == "eta" else "<f8") for name in names]
-    rows = np.column_stack([np.zeros(variant.size), *columns]).astype("<f8")
-    start = repr((prefix, names)).encode()
-    return [hashlib.blake2b(start + row.tobytes(), digest_size=8).hexdigest() for row in rows]
+            yield Variant(program, expected, record, columns, size, tuple(setting | switches))
 
 
 def _check_fit(case: TaskCase, name: str, variant: Variant, errors: tuple[str, ...]) -> None:
     program = variant.program
-    task = seen_by(case.like, program.learns)
-    spaces = [geometry(case.like, policy, None, program.learns) for policy in range(task.n_policies)]
+    task = seen_by(case.prototype, program.learns)
+    spaces = [geometry(case.prototype, policy, None, program.learns) for policy in range(task.n_policies)]
     initial_values = (task.feature_rows @ task.initial_weights)[spaces[0].reachable] if program.model.is_linear else 1
     if not np.any(initial_values) and not any(space.value_bound for space in spaces):
         raise InputError(
@@ -142,7 +142,7 @@ def _check_fit(case: TaskCase, name: str, variant: Variant, errors: tuple[str, .
         )
     if errors != ("rmsve",) and task.n_features > MOST_DENSE_FEATURES:
         raise InputError(f'The Bellman errors are limited to {MOST_DENSE_FEATURES:,} features. Set errors = ["rmsve"].')
-    if program.action is not None and not task.behavior[task.dynamics.reachable].all():
+    if program.behavior and not task.behavior[task.dynamics.reachable].all():
         raise InputError(
             f"With `exploration`, errors are still weighted by the behavior of {case.name}, which must then "
             "give every action some probability."
@@ -151,10 +151,10 @@ def _check_fit(case: TaskCase, name: str, variant: Variant, errors: tuple[str, .
         try:
             if task.n_policies > 1:
                 raise Unavailable("the task has several policies")
-            _ = AffineRule(program, case.like).paths
+            _ = AffineRule(program, case.prototype).paths
         except Unavailable as reason:
             raise InputError(f"{name} has no expected-update mode on {case.name}: {reason}.") from None
-    theirs = {*variant.fixed, *variant.columns}
+    theirs = set(variant.names)
     if shared := case.values.keys() & theirs:
         raise InputError(
             f"The task {case.name} and the rule {name} both have a parameter `{min(shared)}`, and the tables have one "
@@ -165,64 +165,74 @@ def _check_fit(case: TaskCase, name: str, variant: Variant, errors: tuple[str, .
             raise InputError(f"{owner} has a parameter `{min(taken)}`, which is a column of the tables. Rename it.")
 
 
-def _names(case: TaskCase, entry: AlgorithmEntry, algorithm: Algorithm) -> tuple[str, str]:
-    """A task and a rule as users know them, which stays the same when they are edited."""
-    task = f"task {case.name} {json.dumps(case.values, sort_keys=True, default=repr)}"
-    return task, f"algorithm {entry.name} {algorithm.n_features, algorithm.n_actions, algorithm.task_model}"
-
-
-def _group(spec: Spec, case: TaskCase, entry: AlgorithmEntry, algorithm: Algorithm, variant: Variant) -> Group:
-    program, fixed = variant.program, _stated(variant.fixed, algorithm)
+def _group(spec: Spec, case: TaskCase, task: TaskRecord, variant: Variant) -> Group:
+    program = variant.program
     errors = spec.errors if program.model.is_linear and program.learns != "optimal_values" else ("rmsve",)
-    _check_fit(case, entry.name, variant, errors)
-    task_name, rule_name = _names(case, entry, algorithm)
-    protocol, task_digest = _digest(spec.threshold, spec.measure_every), _digest(case.source.fingerprint, case.steps)
-    meanings = {
-        "threshold and measure_every": protocol,
-        "checkpoints, errors and keep": _digest(spec.checkpoints, spec.errors, spec.keep),
-        # These two also retire rows at values, or on tasks, that this sweep does not run again.
-        f"task {case.name}": _digest(case.maker_digest, case.steps),
-        f"algorithm {entry.name}": entry.rule.digest,
-        task_name: task_digest,
-        rule_name: algorithm.outline.digest,
-        f"{rule_name} {json.dumps(fixed)} {sorted(variant.columns)}": program.digest,
-    }
-    ids = _config_ids(_digest(task_name, task_digest, protocol, entry.name, program.digest, fixed), variant)
-    task, width = seen_by(case.like, program.learns), getattr(program.model, "width", 0)
-    schedule = schedule_for(task, case.steps, spec.threshold, spec.checkpoints, spec.measure_every, width)
-    return Group(case, entry.name, variant, schedule, errors, spec.keep, ids, meanings)
+    _check_fit(case, variant.record.label, variant, errors)
+    protocol, recording = protocol_fingerprint(spec), recording_fingerprint(spec)
+    claims = Claims(task=task, rule=variant.record, protocol=protocol, recording=recording)
+    seen, width = seen_by(case.prototype, program.learns), getattr(program.model, "width", 0)
+    schedule = schedule_for(seen, case.steps, spec.threshold, spec.checkpoints, spec.measure_every, width)
+    return Group(case, variant, schedule, errors, spec.keep, claims.config_ids(variant.columns, variant.size), claims)
 
 
-def make_plan(spec: Spec, cases: list[TaskCase], algorithms: list[AlgorithmEntry]) -> Plan:
-    traced: dict[Any, tuple[Algorithm, list[Variant]]] = {}
-    claims: dict[str, str] = {}
+def _outline(label: str, algorithm: Algorithm) -> dict[str, str]:
+    if algorithm.rule.is_builtin:
+        return {f"algorithm {label}": BUILT_IN + algorithm.rule.name}
+    sizes = algorithm.n_features, algorithm.n_actions, algorithm.task_model
+    return {f"algorithm {label} | {sizes}": algorithm.outline.fingerprint}
+
+
+def joined(spec: Spec, plans: list[Plan]) -> Plan:
+    """Entries may overlap, and a setting runs once."""
     groups: list[Group] = []
     seen: set[str] = set()
-    for case, (number, entry) in product(cases, enumerate(algorithms)):
-        task = seen_by(case.like, entry.rule.learns)
-        shape = (task.n_features, task.n_actions, task.model)
-        if (number, shape) not in traced:
-            algorithm = Algorithm(entry.rule, *shape)
-            traced[number, shape] = algorithm, list(_variants(entry, algorithm))
-        algorithm, variants = traced[number, shape]
-        contents = case.source.fingerprint, algorithm.outline.digest
-        for name, shown, content in zip(_names(case, entry, algorithm), (case.name, entry.name), contents):
-            if claims.setdefault(name, content) != content:
-                raise InputError(f"Two different entries are called '{shown}'. Give one a `label`.")
-        for variant in variants:
-            group = _group(spec, case, entry, algorithm, variant)
-            # Entries may overlap, and a setting runs once.
-            if fresh := [index for index, config_id in enumerate(group.ids) if config_id not in seen]:
-                groups.append(group.subset(np.array(fresh)))
-            seen.update(group.ids)
+    meanings: dict[object, object] = {}
+    for plan in plans:
+        named: list[tuple[str, object, object]] = [
+            (name, (name,), rule.is_builtin) for name, rule in plan.rules.items()
+        ]
+        named += [
+            (key.removeprefix("algorithm ").partition(" | ")[0], key, each) for key, each in plan.outlines.items()
+        ]
+        named += [(r.label, r.subject, r.fingerprint) for g in plan.groups for r in (g.claims.task, g.claims.rule)]
+        for label, subject, meaning in named:
+            if meanings.setdefault(subject, meaning) != meaning:
+                raise InputError(f"Two different entries are called '{label}'. Give one a `label`.")
+        for group in plan.groups:
+            first = {each: index for index, each in reversed(list(enumerate(group.ids))) if each not in seen}
+            if first:
+                groups.append(group if len(first) == len(group.ids) else group.subset(np.sort([*first.values()])))
+            seen.update(first)
     _check_output(groups, len(spec.seeds))
-    return Plan(spec, groups)
+    rules = {label: rule for plan in plans for label, rule in plan.rules.items()}
+    return Plan(spec, groups, rules, {key: each for plan in plans for key, each in plan.outlines.items()})
+
+
+def entry_plans(spec: Spec) -> Iterator[Plan]:
+    """One for each task and algorithm entry."""
+    cases, algorithms = built_grid(spec)
+    traced: dict[object, tuple[dict[str, str], list[Variant]]] = {}
+    for case in cases:
+        record = task_record(case)
+        for number, entry in enumerate(algorithms):
+            task = seen_by(case.prototype, entry.rule.learns)
+            shape = (task.n_features, task.n_actions, task.model)
+            if (number, shape) not in traced:
+                algorithm = Algorithm(entry.rule, *shape)
+                traced[number, shape] = _outline(entry.name, algorithm), list(_variants(entry, algorithm))
+            outline, variants = traced[number, shape]
+            yield Plan(spec, [_group(spec, case, record, each) for each in variants], {entry.name: entry.rule}, outline)
+
+
+def make_plan(spec: Spec) -> Plan:
+    return joined(spec, list(entry_plans(spec)))
 
 
 def kept_values(group: Group) -> int:
     """How many numbers each run keeps besides its row."""
     program = group.program
-    weights = program.size * len(program.leaves["w"]) * group.case.like.n_policies
+    weights = program.size * group.case.prototype.n_policies
     points = min(group.schedule.n_checkpoints, group.schedule.steps) + 1
     return weights * ("weights" in group.keep) + points * len(group.errors) * ("curves" in group.keep)
 

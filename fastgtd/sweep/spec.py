@@ -10,8 +10,9 @@ import numpy as np
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from fastgtd.errors import InputError, respelled, spelling, unknown
+from fastgtd.store.manifest import Sweep
+from fastgtd.store.schema import ERRORS, USUAL_ERRORS
 from fastgtd.sweep.axes import plain
-from fastgtd.sweep.schema import ERRORS, USUAL_ERRORS
 
 STUDIES = Path(__file__).parents[1] / "studies"
 MOST_RUNS = 50_000_000
@@ -98,7 +99,7 @@ class Spec(BaseModel):
     def changed(self, **changes: Any) -> "Spec":
         return _validated(dict(self) | changes)
 
-    def described(self) -> dict[str, Any]:
+    def described(self) -> Sweep:
         """As JSON can hold it. An object given from Python stands as its name."""
 
         def jsonable(value: Any) -> Any:
@@ -115,7 +116,7 @@ class Spec(BaseModel):
                 return value
             return f"<{getattr(value, 'name', None) or getattr(value, '__name__', type(value).__name__)}>"
 
-        return jsonable({key: value for key, value in self if key != "folder"})
+        return Sweep(**jsonable({key: value for key, value in self if key != "folder"}))
 
 
 def _validated(content: Mapping[str, Any]) -> Spec:

@@ -8,10 +8,10 @@ import numpy as np
 
 from fastgtd.algorithms.models import Spiral
 from fastgtd.algorithms.parameters import BelowOne, Fraction, whole
-from fastgtd.tasks.checks import dense
 from fastgtd.tasks.dynamics import Outcomes
 from fastgtd.tasks.model import Task
 from fastgtd.tasks.registry import builtin
+from fastgtd.tasks.validation import dense
 
 UpperStates = Annotated[int, whole(1, 2000)]
 

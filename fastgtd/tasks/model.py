@@ -1,16 +1,17 @@
 """The finite task."""
 
 import copy
-import hashlib
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from fastgtd.algorithms.models import Linear, Model
+from fastgtd.algorithms.models import Linear, Model, n_weights
+from fastgtd.digests import digest_bytes
 from fastgtd.errors import InputError, respelled
-from fastgtd.tasks import checks
+from fastgtd.tasks import validation
 from fastgtd.tasks.dynamics import Dynamics, Outcomes
 
 OF_DYNAMICS = ("transitions", "rewards", "discount", "target", "behavior", "start", "interest", "active")
@@ -48,10 +49,10 @@ class Task:
         self._set_features(features, initial_weights)
 
     def _set_features(self, features: Any, initial_weights: Any) -> None:
-        self.feature_rows, self.by_action = checks.feature_rows(features, self.n_states, self.n_actions)
-        shape = self.model.shape(self.n_features)
+        self.feature_rows, self.by_action = validation.feature_rows(features, self.n_states, self.n_actions)
+        shape = (n_weights(self.model, self.n_features),)
         given = np.zeros(shape) if initial_weights is None else initial_weights
-        self.initial_weights = np.broadcast_to(checks.numbers("initial_weights", given, shape, ()), shape)
+        self.initial_weights = np.broadcast_to(validation.numbers("initial_weights", given, shape, ()), shape)
         if not self.is_sparse:
             # Exact answers are kept, and an edit in place would leave them stale.
             self.feature_rows.flags.writeable = False
@@ -144,13 +145,13 @@ class Task:
 
     @cached_property
     def fingerprint(self) -> str:
+        """Of its content. Stored results hold this, so it must stay the same for any task that they can name."""
         rows = self.feature_rows
         features = (rows.data, rows.indices, rows.indptr) if self.is_sparse else (rows,)
         outcomes, *others, _, weights = self.arguments().values()
-        digest = hashlib.blake2b(repr((self.model, rows.shape)).encode(), digest_size=16)
-        for array in (*outcomes, *others, *features, weights):
-            digest.update(repr(array.shape).encode() + np.ascontiguousarray(array, dtype="<f8").tobytes())
-        return digest.hexdigest()
+        arrays = (*outcomes, *others, *features, weights)
+        pieces = (repr(each.shape).encode() + np.ascontiguousarray(each, dtype="<f8").tobytes() for each in arrays)
+        return digest_bytes(chain([repr((self.model, rows.shape)).encode()], pieces))
 
     def draw(self, seed: int) -> "Task":
         """The task that `seed` learns on, which here is the same for all."""
@@ -160,30 +161,30 @@ class Task:
 def _dynamics(
     transitions: Any, rewards: Any, discount: Any, target: Any, behavior: Any, start: Any, interest: Any, active: Any
 ) -> Dynamics:
-    outcomes, shape = checks.listed_outcomes(transitions)
+    outcomes, shape = validation.listed_outcomes(transitions)
     (states, actions), (state, action, probability, next_state) = shape, outcomes
 
     behavior = np.full(actions, 1 / actions) if behavior is None else behavior
-    behavior = np.broadcast_to(checks.probabilities("behavior", behavior, shape, (actions,)), shape).copy()
-    target = behavior if target is None else checks.numbers("target", target)
+    behavior = np.broadcast_to(validation.probabilities("behavior", behavior, shape, (actions,)), shape).copy()
+    target = behavior if target is None else validation.numbers("target", target)
     policies = len(target) if target.ndim == 3 else 1
-    target = checks.probabilities("target", target, shape, (actions,), (policies, *shape))
-    active = checks.numbers("active", 1 if active is None else active, (), (policies, states))
+    target = validation.probabilities("target", target, shape, (actions,), (policies, *shape))
+    active = validation.numbers("active", 1 if active is None else active, (), (policies, states))
     active = np.broadcast_to(active != 0, (policies, states))
 
     def per_outcome(name: str, value: Any) -> np.ndarray:
         shapes = [(), shape, (*shape, states)]
         listed = [state.shape, (policies, len(state))] if isinstance(transitions, Outcomes) else []
-        array = checks.numbers(name, value, *shapes, *listed)
+        array = validation.numbers(name, value, *shapes, *listed)
         if array.shape not in listed:
             array = array[(state, action, next_state)[: array.ndim]]
         return np.broadcast_to(array, (policies, len(state)))
 
     reward = per_outcome("rewards", rewards) * active[:, state] + 0.0
-    discount = checks.within("discount", per_outcome("discount", discount), 0, 1)
+    discount = validation.within("discount", per_outcome("discount", discount), 0, 1)
     order = np.lexsort((action, state))
     order = order[probability[order] > 0]
-    interest = checks.numbers("interest", 1 if interest is None else interest, (), (states,))
+    interest = validation.numbers("interest", 1 if interest is None else interest, (), (states,))
     dynamics = Dynamics(
         outcomes=Outcomes(*(column[order] for column in outcomes)),
         reward=reward[:, order],
@@ -191,8 +192,8 @@ def _dynamics(
         targets=np.broadcast_to(target, (policies, *shape)).copy(),
         active=active,
         behavior=behavior,
-        start=checks.probabilities("start", np.full(states, 1 / states) if start is None else start, (states,)),
-        interest=np.broadcast_to(checks.within("interest", interest, 0, np.inf), (states,)),
+        start=validation.probabilities("start", np.full(states, 1 / states) if start is None else start, (states,)),
+        interest=np.broadcast_to(validation.within("interest", interest, 0, np.inf), (states,)),
     )
     for array in (dynamics.targets, dynamics.behavior):
         array.flags.writeable = False

@@ -7,10 +7,10 @@ from scipy import sparse
 
 from fastgtd.algorithms.parameters import BelowOne, Fraction, whole
 from fastgtd.errors import InputError
-from fastgtd.tasks.checks import require_size
 from fastgtd.tasks.dynamics import Outcomes
 from fastgtd.tasks.model import Task
 from fastgtd.tasks.registry import builtin
+from fastgtd.tasks.validation import require_size
 
 Size = Annotated[int, whole(1, 10**15)]
 

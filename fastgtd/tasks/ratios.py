@@ -6,7 +6,7 @@ import numpy as np
 
 from fastgtd.algorithms.parameters import Parameter, whole
 from fastgtd.errors import InputError
-from fastgtd.tasks import checks
+from fastgtd.tasks import validation
 from fastgtd.tasks.model import Task
 
 if TYPE_CHECKING:
@@ -19,7 +19,9 @@ def with_recognizer(task: Task, recognizer: Any) -> Task:
         shapes = [task.dynamics.targets.shape, task.behavior.shape, (task.n_actions,)]
     else:
         shapes = [task.behavior.shape, (task.n_actions,)]
-    weights = checks.within("recognizer", checks.numbers("recognizer", recognizer, *shapes), 0, 1) * task.behavior
+    weights = (
+        validation.within("recognizer", validation.numbers("recognizer", recognizer, *shapes), 0, 1) * task.behavior
+    )
     weights = np.broadcast_to(weights, task.dynamics.targets.shape)
     mass = weights.sum(axis=-1, keepdims=True)
     empty = (mass[..., 0] == 0) & task.dynamics.reachable & task.dynamics.active

@@ -1,18 +1,20 @@
 """Tasks by name: built in, from a file, or from a user's function."""
 
-import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
 from fastgtd.algorithms.parameters import REQUIRED, Parameter, parameters_of, whole
+from fastgtd.digests import digest_bytes
 from fastgtd.errors import InputError, respelled, spelling
 from fastgtd.tasks import importers
 from fastgtd.tasks.model import Task
 from fastgtd.tasks.ratios import with_recognizer
-from fastgtd.usercode import blame, code_digest, load_function, names_a_function
+from fastgtd.usercode import blame, file_of, load_function, names_a_function
 
 Maker = TypeVar("Maker", bound=Callable[..., Task])
 TASKS: dict[str, Callable[..., Task]] = {}
@@ -34,9 +36,13 @@ class TaskFamily:
 
     name: str
     generate: Callable[[int], Task]
-    recipe: str
-    is_builtin: bool
+    recipe: str | None  # the parameters of one that is built in
     _kept: dict[int, Task] = field(default_factory=dict, repr=False)
+    _fingerprints: dict[int, str] = field(default_factory=dict, repr=False)
+
+    @property
+    def is_builtin(self) -> bool:
+        return self.recipe is not None
 
     def draw(self, seed: int) -> Task:
         """The task that `seed` learns on."""
@@ -46,19 +52,29 @@ class TaskFamily:
         return task
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TaskFamily, (self.name, self.generate, self.recipe, self.is_builtin)
+        return TaskFamily, (self.name, self.generate, self.recipe)
 
     def without_code(self) -> "TaskFamily":
         """For a process that lacks the user's files. Of a user's family it can draw seed 0 alone."""
         if self.is_builtin:
             return self
-        return TaskFamily(self.name, {0: self.draw(0)}.__getitem__, self.recipe, self.is_builtin)
+        return TaskFamily(self.name, {0: self.draw(0)}.__getitem__, self.recipe)
 
     @cached_property
     def fingerprint(self) -> str:
-        # Two draws stand in for what the recipe cannot see: libraries, and files that the generator reads.
-        content = (self.recipe, self.draw(0).fingerprint, self.draw(1).fingerprint)
-        return hashlib.blake2b(repr(content).encode(), digest_size=16).hexdigest()
+        """A user's is known by seed 0, and then by what each seed draws. Stored results hold this."""
+        # For one that is built in, two draws stand in for what the recipe cannot see: NumPy's generator.
+        draws = (self.draw(seed).fingerprint for seed in range(2 if self.is_builtin else 1))
+        return digest_bytes([repr((self.recipe, *draws)).encode()])
+
+    def fingerprint_of(self, seed: int, task: Task | None = None) -> str:
+        """Of what `seed` draws, which may be at hand as `task`."""
+        if task is None and seed in self._fingerprints:
+            return self._fingerprints[seed]
+        fingerprint = (task or self.draw(seed)).fingerprint[:16]
+        if self._fingerprints.setdefault(seed, fingerprint) != fingerprint:
+            raise InputError(f"{self.name} drew two different tasks for seed {seed}. Make all its draws from `seed`.")
+        return fingerprint
 
 
 def footprint(task: Task) -> int:
@@ -79,9 +95,13 @@ class TaskMaker:
         return own | {"instance": INSTANCE} if own.pop("seed", None) else own
 
     @cached_property
-    def digest(self) -> str:
-        """Of what makes the task, whatever its parameters."""
-        return "built in" if self.is_builtin else code_digest(self.function)
+    def defaults(self) -> dict[str, Any]:
+        return {name: each.default for name, each in self.parameters.items() if each.default is not REQUIRED}
+
+    def arguments_for(self, shown: Mapping[str, Any]) -> dict[str, Any]:
+        """From the values that the tables show, in which a default that is an array or a tuple has become a list."""
+        given = {k: v for k, v in shown.items() if k not in self.defaults or not np.array_equal(v, self.defaults[k])}
+        return {key: self.checked(key, value) for key, value in self.named(given).items()}
 
     def named(self, given: dict[str, Any]) -> dict[str, Any]:
         if "instance" in self.parameters:
@@ -110,16 +130,16 @@ class TaskMaker:
         if (instance := values.pop("instance", None)) is not None:
             return self._call(values, instance)
         defaults = {key: parameter.default for key, parameter in self.parameters.items()}
-        recipe = repr((self.digest, sorted((defaults | values).items())))
-        return TaskFamily(self.name, partial(self._call, values), recipe, self.is_builtin)
+        recipe = repr(("built in", sorted((defaults | values).items()))) if self.is_builtin else None
+        return TaskFamily(self.name, partial(self._call, values), recipe)
 
     def _call(self, values: dict[str, Any], seed: int | None = None) -> Task:
         own = {key: value for key, value in values.items() if key in self.parameters}
         try:
             task = self.function(**own, **({} if seed is None else {"seed": seed}))
         except Exception as error:
-            filename = getattr(getattr(self.function, "__code__", None), "co_filename", "")
-            raise InputError(f"The task {self.name}: {blame(error, '' if self.is_builtin else filename)}") from None
+            filename = "" if self.is_builtin else file_of(self.function)
+            raise InputError(f"The task {self.name}: {blame(error, filename)}") from None
         if not isinstance(task, Task):
             raise InputError(f"The function {self.name} must return a fastgtd.Task, not {type(task).__name__}.")
         changes = {key: values[key] for key in values.keys() - own.keys()}
@@ -141,8 +161,10 @@ def _drawn(family: TaskFamily, seed: int) -> Task:
     return family.draw(seed)
 
 
-def find_task(name: str | Task | TaskFamily | Callable[..., Task], folder: Path = Path()) -> TaskMaker:
+def find_task(name: str | Task | TaskFamily | TaskMaker | Callable[..., Task], folder: Path = Path()) -> TaskMaker:
     """What makes the task meant by `name`. Files are relative to `folder`."""
+    if isinstance(name, TaskMaker):
+        return name
     if isinstance(name, Task):
         return TaskMaker(name.name, partial(_itself, name), is_builtin=False)
     if isinstance(name, TaskFamily):

@@ -1,6 +1,7 @@
 """A task as a stream of transitions: the outcomes that the behavior can meet, as a rule sees them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -9,16 +10,74 @@ from fastgtd.tasks.dynamics import Dynamics
 
 @dataclass(frozen=True)
 class Chain:
-    """Outcomes, in groups of those that compete. Before its first step, a run is on a blank outcome."""
+    """Outcomes, in groups of those that compete. Before its first step, a run is on a blank outcome.
 
-    counts: np.ndarray
+    A group is a state's outcomes or, if the action `is_chosen` by the learner, those of a state and an action.
+    Columns are made on request, since a large task's are large.
+    """
+
+    dynamics: Dynamics
+    kept: np.ndarray | slice  # the outcomes that can happen
     probability: np.ndarray
-    successor: np.ndarray  # the group that follows each outcome
-    rows: dict[str, np.ndarray]
-    fields: dict[str, np.ndarray]  # each [policy, outcome]
-    start_group: np.ndarray
-    start_row: np.ndarray
-    start_probability: np.ndarray
+    actions: int  # rows of features for each state
+    is_chosen: bool
+
+    def _column(self, name: str) -> np.ndarray:
+        return getattr(self.dynamics.outcomes, name)[self.kept]
+
+    @property
+    def _groups_per_state(self) -> int:
+        return self.actions if self.is_chosen else 1
+
+    @property
+    def group(self) -> np.ndarray:
+        """The first group of each outcome's own state."""
+        return self._column("state") * self._groups_per_state
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        return np.bincount(self.rows("x") if self.is_chosen else self._column("state"))
+
+    @property
+    def successor(self) -> np.ndarray:
+        """The first group of the state that follows each outcome."""
+        return self._column("next_state") * self._groups_per_state
+
+    def rows(self, side: str) -> np.ndarray:
+        """Each outcome's row of features."""
+        first = self._column("next_state" if side == "next" else "state") * self.actions
+        return first + self._column("action") if side == "x" and self.actions > 1 else first
+
+    def field(self, name: str) -> np.ndarray:
+        """[policy, outcome]."""
+        dynamics, state, action = self.dynamics, self._column("state"), self._column("action")
+        columns = {
+            "reward": lambda: dynamics.reward[:, self.kept],
+            "gamma": lambda: dynamics.discount[:, self.kept],
+            "pi": lambda: dynamics.targets[:, state, action] * dynamics.active[:, state],
+            "b": lambda: dynamics.behavior[state, action],
+            "rho": lambda: self.field("pi") / np.where((b := self.field("b")) > 0, b, np.inf),
+            "interest": lambda: dynamics.interest[state],
+            "active": lambda: 1.0 * dynamics.active[:, state],
+            "action": lambda: 1.0 * action,
+        }
+        return np.broadcast_to(columns[name](), (len(dynamics.targets), len(state)))
+
+    @cached_property
+    def _starts(self) -> np.ndarray:
+        return np.flatnonzero(self.dynamics.start)
+
+    @property
+    def start_group(self) -> np.ndarray:
+        return self._starts * self._groups_per_state
+
+    @property
+    def start_row(self) -> np.ndarray:
+        return self._starts * self.actions
+
+    @property
+    def start_probability(self) -> np.ndarray:
+        return self.dynamics.start[self._starts]
 
     @property
     def is_even(self) -> bool:
@@ -26,33 +85,7 @@ class Chain:
         return bool((abs(self.probability * np.repeat(self.counts, self.counts) - 1) < 1e-12).all())
 
 
-def chain_of(dynamics: Dynamics, by_action: bool, explores: bool = False) -> Chain:
-    """With `explores` the kernel picks the action, so outcomes are grouped by state and action."""
-    actions = dynamics.n_actions if by_action else 1
-    chance = dynamics.outcomes.probability if explores else dynamics.chance(dynamics.behavior)
-    kept = chance > 0
-    state, action, _, next_state = (column[kept] for column in dynamics.outcomes)
-    active = 1.0 * dynamics.active[:, state]
-    pi, b = dynamics.targets[:, state, action] * active, dynamics.behavior[state, action]
-    fields = {
-        "reward": dynamics.reward[:, kept],
-        "gamma": dynamics.discount[:, kept],
-        "pi": pi,
-        "b": b,
-        "rho": np.divide(pi, b, out=np.zeros_like(pi), where=b > 0),
-        "interest": dynamics.interest[state],
-        "active": active,
-        "action": 1.0 * action,
-    }
-    x = state * actions + action * by_action
-    starts = np.flatnonzero(dynamics.start)
-    return Chain(
-        counts=np.bincount(x if explores else state),
-        probability=chance[kept],
-        successor=next_state,
-        rows={"x": x, "next": next_state * actions, "here": state * actions},
-        fields={name: np.broadcast_to(column, active.shape) for name, column in fields.items()},
-        start_group=starts,
-        start_row=starts * actions,
-        start_probability=dynamics.start[starts],
-    )
+def chain_of(dynamics: Dynamics, by_action: bool, is_chosen: bool = False) -> Chain:
+    chance = dynamics.outcomes.probability if is_chosen else dynamics.chance(dynamics.behavior)
+    kept = slice(None) if chance.all() else chance > 0
+    return Chain(dynamics, kept, chance[kept], dynamics.n_actions if by_action else 1, is_chosen)

@@ -7,12 +7,13 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from scipy import sparse
 
+from fastgtd.algorithms.models import n_weights
 from fastgtd.algorithms.registry import Learns
 from fastgtd.errors import InputError, spelling
 from fastgtd.tasks import Task
-from fastgtd.tasks.checks import dense, numbers
 from fastgtd.tasks.dynamics import Dynamics
 from fastgtd.tasks.registry import one_task
+from fastgtd.tasks.validation import dense, numbers
 from fastgtd.theory import ERRORS
 
 MOST_DENSE_FEATURES = 10_000
@@ -161,7 +162,7 @@ class Geometry:
         return sizes.reshape(w.shape[:-1])[()]
 
     def _weights(self, w: Any) -> np.ndarray:
-        w, (size,) = numbers("w", w), self._model.shape(self.features.shape[1])
+        w, size = numbers("w", w), n_weights(self._model, self.features.shape[1])
         if w.shape[-1:] != (size,):
             raise InputError(f"`w` has shape {w.shape}, and this task has {size} weights.")
         return w

@@ -3,11 +3,12 @@
 import numpy as np
 from scipy import sparse
 
+from fastgtd.ir.interpret import interpret
+from fastgtd.ir.nodes import Node
+from fastgtd.learning.program import Program
 from fastgtd.tasks import Task
 from fastgtd.tasks.dynamics import Dynamics
-from fastgtd.tracing.graph import Node
-from fastgtd.tracing.interpret import evaluate
-from fastgtd.tracing.program import Program
+from fastgtd.tasks.validation import dense
 
 MOST_BATCHED_STATES = 100
 
@@ -15,7 +16,7 @@ MOST_BATCHED_STATES = 100
 def greedy_values(program: Program, task: Task, weights: np.ndarray) -> np.ndarray:
     """From the start distribution, for each row of `weights`. Ties are shared evenly."""
     dynamics, values = task.dynamics, []
-    height = 2_000_000 // (task.feature_rows.shape[0] * (1 if program.model.is_linear else program.size))
+    height = 2_000_000 // (task.feature_rows.shape[0] * getattr(program.model, "width", 1))
     height = max(1, min(height, 256))
     for first in range(0, len(weights), height):
         q = _action_values(program, task, weights[first : first + height]).reshape(-1, *dynamics.behavior.shape)
@@ -43,10 +44,11 @@ def _action_values(program: Program, task: Task, weights: np.ndarray) -> np.ndar
     if program.model.is_linear:
         # A sparse product adds in one fixed order, so rounding breaks no tie and does not depend on the batch.
         return (sparse.csr_array(task.feature_rows) @ weights.T).T
-    blocks = weights.reshape(len(weights), 1, -1, program.size)
-    rows = task.feature_rows.toarray() if task.is_sparse else task.feature_rows
+    parts = program.leaves[program.reported]
+    layers = dict(zip(parts, np.split(weights, np.cumsum([each.shape.size for each in parts])[:-1], axis=1)))
+    rows = dense(task.feature_rows)[:, None]
 
     def read(each: Node) -> np.ndarray:
-        return rows if each.op == "features" else blocks[:, :, each.value[1]]
+        return layers[each].reshape(len(weights), 1, *each.shape.padded) if each in layers else rows
 
-    return evaluate([program.reported_estimate], program.size, read)[0]
+    return interpret([program.reported_estimate], read)[0]

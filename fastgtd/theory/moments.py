@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from fastgtd.tasks.checks import dense
+from fastgtd.tasks.validation import dense
 from fastgtd.theory.affine import AffineRule, Unavailable, spectral_radius
 
 MOST_DENSE = 1000

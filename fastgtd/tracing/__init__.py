@@ -1,4 +1,3 @@
-"""Run a rule once on stand-ins for its arrays, and keep the arithmetic that it did as a graph.
+"""Run NumPy code on stand-ins for its arrays, and keep the arithmetic that it did as a graph."""
 
-The graph is what kernels compile, what the theory probes, and what identifies a rule's code.
-"""
+from fastgtd.tracing import functions  # noqa: F401  (importing it fills the tables that stand-ins dispatch to)

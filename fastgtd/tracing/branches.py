@@ -1,39 +1,57 @@
 """Trace `if`: follow every path through a function, and choose between their results at run time."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+
+import numpy as np
 
 from fastgtd.errors import InputError
-from fastgtd.tracing.graph import Node
-from fastgtd.tracing.symbols import Scalar, decide, where
+from fastgtd.ir.nodes import Node
+from fastgtd.tracing.symbols import Symbol, tracer
 
-MOST_PATHS = 256
-MOST_NESTED = 32
+MOST_PATHS, MOST_NESTED = 256, 32
+MOST_OPERATIONS = 150_000  # on all paths together
 
 
-def every_path(function: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    paths = 0
+class Paths:
+    def __init__(self, function: Callable[[], Mapping[str, Symbol]]) -> None:
+        self._function, self._paths, self._operations = function, 0, 0
+        # On the path being followed: the answers that lead to it, and the further conditions that it has met.
+        self._assumed: dict[Node, bool] = {}
+        self._met: dict[Node, Symbol] = {}
 
-    def explore(assumed: dict[Node, bool]) -> dict[str, Any]:
-        nonlocal paths
-        paths += 1
-        met: list[Node] = []
+    def decide(self, condition: Symbol) -> bool:
+        test = condition.array.node
+        if test.is_constant:
+            return bool(test.value)
+        if test not in self._assumed:
+            self._met.setdefault(test, condition)
+        if self._paths > MOST_PATHS or len(self._assumed) + len(self._met) > MOST_NESTED:
+            raise InputError("Too many branches depend on the data. Use np.where, and loops of fixed length.")
+        return self._assumed.get(test, True)
 
-        def answer(condition: Node) -> bool:
-            if condition not in assumed and condition not in met:
-                met.append(condition)
-            if paths > MOST_PATHS or len(assumed) + len(met) > MOST_NESTED:
-                raise InputError("Too many branches depend on the data. Use np.where, and loops of fixed length.")
-            return assumed.get(condition, True)
+    def count_operation(self) -> None:
+        self._operations += 1
+        if self._operations > MOST_OPERATIONS:
+            raise InputError("This is too much code to compile. Work on whole vectors, not element by element.")
 
-        token = decide.set(answer)
-        try:
-            result = function()
-        finally:
-            decide.reset(token)
-        for depth in reversed(range(len(met))):
-            other = explore(assumed | dict.fromkeys(met[:depth], True) | {met[depth]: False})
-            result = {name: where(Scalar(met[depth]), result[name], other[name]) for name in result}
+    def explore(self, assumed: dict[Node, bool]) -> Mapping[str, Symbol]:
+        self._paths, self._assumed, self._met = self._paths + 1, assumed, {}
+        result, met = self._function(), list(self._met.items())
+        for depth, (test, condition) in reversed(list(enumerate(met))):
+            other = self.explore(assumed | {earlier: True for earlier, _ in met[:depth]} | {test: False})
+            result = {name: _chosen(condition, result[name], other[name]) for name in result}
         return result
 
-    return explore({})
+
+def _chosen(condition: Symbol, a: Symbol, b: Symbol) -> Symbol:
+    return a if a.origin == b.origin else np.where(condition, a, b)  # type: ignore[call-overload,return-value]
+
+
+def every_path(function: Callable[[], Mapping[str, Symbol]]) -> Mapping[str, Symbol]:
+    paths = Paths(function)
+    token = tracer.set(paths)
+    try:
+        with np.errstate(all="ignore"):
+            return paths.explore({})
+    finally:
+        tracer.reset(token)

@@ -4,7 +4,7 @@ import pytest
 
 import fastgtd
 from fastgtd.algorithms import RULES
-from fastgtd.tracing.configure import Algorithm
+from fastgtd.learning.configure import Algorithm
 from tests import naive
 from tests.support import EPISODIC, LAYOUTS, assert_same, runs
 

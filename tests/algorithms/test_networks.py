@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import fastgtd
-from fastgtd.algorithms.models import Blocks, Network
+from fastgtd.algorithms.models import Network, n_weights
 from tests import naive
 from tests.support import LAYOUTS, assert_same, runs
 
@@ -11,28 +11,17 @@ SPIRAL = fastgtd.make_task("spiral")
 MODELS = [(Network(5, smooth=True), 4), (Network(5, smooth=False), 4), (SPIRAL.model, 2)]
 
 
-def shaped(model, flat, n_features):
-    return Blocks(flat.reshape(model.shape(n_features))) if isinstance(model, Network) else flat
-
-
-def flattened(vector):
-    return np.concatenate(vector.blocks) if isinstance(vector, Blocks) else vector
-
-
 @pytest.mark.parametrize(("model", "n_features"), MODELS)
 def test_gradients_and_curvature_match_finite_differences(model, n_features):
-    random, size = np.random.default_rng(0), np.prod(model.shape(n_features))
+    random, size = np.random.default_rng(0), n_weights(model, n_features)
     (w, h), x = random.normal(size=(2, size)), random.normal(size=n_features)
 
     def slope(function, direction):
-        ahead, behind = (function(shaped(model, w + step * direction, n_features), x) for step in (1e-6, -1e-6))
-        return (flattened(ahead) - flattened(behind)) / 2e-6
+        ahead, behind = (function(w + step * direction, x) for step in (1e-6, -1e-6))
+        return (ahead - behind) / 2e-6
 
-    at = shaped(model, w, n_features)
-    assert_allclose(flattened(model.gradient(at, x)), [slope(model.value, unit) for unit in np.eye(size)], atol=1e-7)
-    assert_allclose(
-        flattened(model.curvature(at, x, shaped(model, h, n_features))), slope(model.gradient, h), atol=1e-7
-    )
+    assert_allclose(model.gradient(w, x), [slope(model.value, unit) for unit in np.eye(size)], atol=1e-7)
+    assert_allclose(model.curvature(w, x, h), slope(model.gradient, h), atol=1e-7)
 
 
 def network_twin(task, name, seed, steps, width, alpha):

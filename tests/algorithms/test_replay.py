@@ -9,11 +9,11 @@ from numpy.testing import assert_allclose
 
 import fastgtd
 from fastgtd.algorithms import RULES
-from fastgtd.kernels.batch import Batch
-from fastgtd.kernels.cpu import Cpu
-from fastgtd.kernels.logs import log_tables, read_log
-from fastgtd.kernels.schedule import Schedule
-from fastgtd.tracing.configure import Algorithm
+from fastgtd.engine import simulate
+from fastgtd.evaluation.exact import Unwatched
+from fastgtd.experience.log import LogSource
+from fastgtd.learning.configure import Algorithm
+from fastgtd.tasks.logs import read_log
 from tests.support import LAYOUTS, reference
 
 TRACES = reference("traces")
@@ -55,12 +55,12 @@ def test_lanes_match_public_implementations(name, layout):
         values = algorithm.setting(case["params"])
         # With no zero compiled in, one kernel serves every case of a rule.
         program = algorithm.program({key: value or 0.5 for key, value in values.items()})
-        tables = log_tables(program, log, np.array(stream["w0"]), LAYOUTS[layout])
-        batch = Batch(
-            tables, Schedule(60, np.inf), {k: np.full(3, v) for k, v in values.items()}, 3, np.arange(2), Cpu()
+        settings, start = {k: np.full(3, v) for k, v in values.items()}, {"w": np.array(stream["w0"])}
+        runs = simulate(
+            program, LogSource(log), Unwatched(60), settings, np.arange(2), layout=LAYOUTS[layout], initial=start
         )
-        batch.run()
-        assert_case(case, batch.variable("w")[-1], case["h"] and batch.variable("h")[-1])
+        runs.finish()
+        assert_case(case, runs.variable("w")[-1], case["h"] and runs.variable("h")[-1])
 
 
 def one(x, x_next, reward, gamma, rho):

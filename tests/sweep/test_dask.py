@@ -2,13 +2,14 @@
 
 import os
 import signal
+from dataclasses import replace
 
 import pytest
 from distributed import Client, LocalCluster
 
 import fastgtd
-from fastgtd.sweep.store import Store
-from fastgtd.sweep.units import Cpu
+from fastgtd.devices.cpu import Cpu
+from fastgtd.store.directory import Store
 from tests.support import assert_same, cli, spec
 
 USER_CODE = """
@@ -32,7 +33,7 @@ def test_users_code_travels_and_a_killed_worker_changes_no_row(tmp_path, monkeyp
         2000,
         48,
     )
-    monkeypatch.setattr(Cpu, "most_runs", 4)
+    monkeypatch.setattr(Cpu, "limits", replace(Cpu.limits, most_runs=4))
     local, killed, add = fastgtd.run(sweep), [], Store.add
     options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
     with LocalCluster(**options) as cluster, Client(cluster) as client:

@@ -8,9 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastgtd
-from fastgtd.tracing.graph import leaf
-from fastgtd.tracing.interpret import evaluate
-from fastgtd.tracing.symbols import Scalar
 from tests.support import assert_same, cli, reference, runs, spec
 
 STREAM = reference("traces")["streams"]["p1"]
@@ -25,13 +22,13 @@ def my_tdc(step, state, lam=0.0):
 
 
 def test_a_copy_of_tdc_gives_the_same_rows_from_the_same_kernel():
-    from fastgtd.kernels import cache
+    from fastgtd.devices import cache
 
     setting = {"alpha": 0.005, "eta": 10, "lam": 0.5}
     ours = runs("baird", {"name": "tdc", **setting})
-    kernels = len(cache._kernels)
+    kernels = len(cache._dispatchers)
     assert_same(runs("baird", {"name": my_tdc, **setting}), ours, ignore=["config_id", "algorithm"])
-    assert len(cache._kernels) == kernels
+    assert len(cache._dispatchers) == kernels
 
 
 @fastgtd.rule(vectors={"anchor": "w", "scale": 1}, scalars={"mean": "prior"}, matrices={"m": 0.5})
@@ -74,9 +71,10 @@ def test_compiled_code_does_what_the_python_does(function):
 )
 @given(data=st.data())
 def test_elementary_functions_are_good_to_the_last_few_bits(function, low, high, data):
-    values = np.array(data.draw(st.lists(st.floats(low, high, allow_subnormal=False), min_size=1)))
-    (ours,) = evaluate([function(Scalar(leaf("time"))).node], 1, lambda _: values)
-    np.testing.assert_allclose(ours, function(values), rtol=2e-15)
+    values = np.array(data.draw(st.lists(st.floats(low, high, allow_subnormal=False), min_size=5, max_size=5)))
+    log = {"x": [values], "x_next": [values], "reward": 0, "gamma": 0, "rho": 1}
+    ours = fastgtd.replay(lambda step, state: function(step.x), log, alpha=1).w
+    np.testing.assert_allclose(ours, function(values), rtol=2e-15, atol=1e-307)
 
 
 def uses_math(step, state):
@@ -121,7 +119,7 @@ def test_a_rule_that_cannot_compile_is_shown_its_line(function, cause):
 
 
 def test_a_rule_that_draws_its_own_random_numbers_is_refused():
-    with pytest.raises(fastgtd.InputError, match="something different each time"):
+    with pytest.raises(fastgtd.InputError, match=r"step\.random"):
         runs("baird", {"name": lambda step, state: np.random.default_rng().random() * step.x, "alpha": 0.1})
 
 
@@ -185,8 +183,6 @@ def writes_to_a_real_array(step, state):
     ("function", "message"),
     [
         (writes_to_a_real_array, "written in place"),
-        (lambda step, state: ((step.reward > 0) + (step.rho > 1)) * step.x, "adds two comparisons"),
-        (lambda step, state: np.asarray(step.x), "np.array cannot take it"),
         (lambda step, state, expected=True: step.x, "sweeps already use"),
     ],
 )

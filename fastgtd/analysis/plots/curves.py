@@ -9,7 +9,7 @@ from fastgtd.analysis.scores import criterion_of, margin, unmeasured
 from fastgtd.analysis.settings import REMEDIES, Columns, Settings, Where, label, pooled, settings_of
 from fastgtd.analysis.statistics import tolerance_band, winners
 from fastgtd.errors import spelling
-from fastgtd.sweep import schema
+from fastgtd.store import schema
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

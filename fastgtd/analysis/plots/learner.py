@@ -6,9 +6,10 @@ import numpy as np
 
 from fastgtd.analysis.plots import style
 from fastgtd.errors import InputError
-from fastgtd.sweep.grid import built_grid
+from fastgtd.sweep.execution import runner_for
+from fastgtd.sweep.plan import make_plan
 from fastgtd.sweep.spec import read_spec
-from fastgtd.tasks.checks import dense
+from fastgtd.tasks.validation import dense
 from fastgtd.theory import geometry as exact
 
 if TYPE_CHECKING:
@@ -19,25 +20,23 @@ POINTS, MOST_NAMED_WEIGHTS, MOST_WEIGHTS = 400, 10, 500
 
 def _trajectory(sweep: dict[str, Any]) -> tuple[str, np.ndarray, np.ndarray, int]:
     """A name, the steps looked at, the weights at each, and the step of divergence or −1."""
-    from fastgtd.sweep.plan import make_plan
-    from fastgtd.sweep.units import find_device, missing_units, start
+    from fastgtd.sweep.computing import start
 
     spec = read_spec(sweep)
-    units = missing_units(make_plan(spec, *built_grid(spec)), {}, (0, 1), find_device("cpu"))
+    units = runner_for(None, 1, "cpu").missing(make_plan(spec))
     if sum(unit.runs for unit in units) != 1:
         raise InputError("The weights of one run are drawn. Give each parameter a single value.")
-    batch, group = start(units[0], units[0].tasks()), units[0].group
-    steps, weights = [0], [batch.variable("w")[0]]
+    run, group = start(units[0], units[0].tasks()), units[0].group
+    steps, weights = [0], [run.variable("w")[0]]
     if len(weights[0]) > MOST_WEIGHTS:
         raise InputError(f"This learner has {len(weights[0]):,} weights, and at most {MOST_WEIGHTS} can be drawn.")
     for stop in np.unique(np.linspace(0, spec.steps, POINTS + 1).astype(np.int64))[1:].tolist():
-        while batch.now < stop:
-            batch.advance(min(stop, batch.now + group.schedule.longest_launch(batch.now)))
-        if batch.fates[0] >= 0:
+        run.advance(stop)
+        if run.diverged_at[0] >= 0:
             break
         steps.append(stop)
-        weights.append(batch.variable("w")[0])
-    return f"{group.algorithm} on {group.case.name}", np.array(steps), np.array(weights), int(batch.fates[0])
+        weights.append(run.variable("w")[0])
+    return f"{group.algorithm} on {group.case.name}", np.array(steps), np.array(weights), int(run.diverged_at[0])
 
 
 def weights(

@@ -88,7 +88,7 @@ def fates(row: Mapping[str, Any]) -> str:
 
 def shared_title(settings: Settings) -> str:
     """Names the problem, as far as these settings share it."""
-    names = dict.fromkeys([*settings.telling, *({"expected"} & set(settings.problem))])
+    names = dict.fromkeys([*settings.distinguishing, *({"expected"} & set(settings.problem))])
     return label(settings.first, [name for name in names if not settings.varying([name])])
 
 

@@ -11,7 +11,7 @@ from fastgtd.analysis.report.overview import Overview
 from fastgtd.analysis.report.tables import both_rates, estimate
 from fastgtd.analysis.settings import Settings, pooled
 from fastgtd.analysis.statistics import winners
-from fastgtd.sweep import schema
+from fastgtd.store import schema
 from fastgtd.terminal import percent, shown
 
 MOST_OF_A_KIND = 6

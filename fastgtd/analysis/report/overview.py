@@ -29,11 +29,11 @@ class Overview:
         return list(self.settings.split(self.settings.problem))
 
     @cached_property
-    def _telling(self) -> dict[str, list[str]]:
-        return {each.first["task"]: each.telling for each in self.settings.split(["task"])}
+    def _distinguishing(self) -> dict[str, list[str]]:
+        return {each.first["task"]: each.distinguishing for each in self.settings.split(["task"])}
 
     def problem_name(self, row: Mapping[str, Any]) -> str:
-        return label(row, self._telling[row["task"]])
+        return label(row, self._distinguishing[row["task"]])
 
     @cached_property
     def _named(self) -> dict[str, list[str]]:

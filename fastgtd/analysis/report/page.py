@@ -16,8 +16,8 @@ from fastgtd.analysis.report.tables import comparison_tables, main_table, predic
 from fastgtd.analysis.scores import criterion_of
 from fastgtd.analysis.settings import Settings, settings_of
 from fastgtd.errors import InputError, optional_module, unknown
-from fastgtd.sweep.results import Results
-from fastgtd.sweep.store import load, status
+from fastgtd.store.commands import load, status
+from fastgtd.store.results import Results
 
 MOST_ROWS = 300
 FIGURE_FILE = re.compile(rf"\d+-({'|'.join(figures.CAPTIONS)})\.pdf")
@@ -51,7 +51,7 @@ def _drawn(overview: Overview, files: dict[str, bytes]) -> Iterator[dict[str, st
 
 
 def _provenance(results: Results) -> dict[str, str]:
-    timings, facts = results.timings, dict(results.manifest["provenance"])
+    timings, facts = results.timings, dict(results.manifest.provenance)
     if len(timings):
         facts["processor"] = ", ".join(timings["processor"].unique())
         facts["work"] = (
@@ -96,9 +96,10 @@ def report(source: Any, out: str | Path | None = None, *, criterion: str | None 
         raise InputError("These results have no directory. Say where the report goes, with `out`.")
     folder = Path(out or results.directory / "report").expanduser()  # type: ignore[operator]
 
+    sweep = results.manifest.sweep
     files: dict[str, bytes] = {}
     content: dict[str, Any] = {
-        "title": ", ".join(results.manifest["order"]["task"]),
+        "title": ", ".join(results.manifest.order.task),
         "findings": ["No run has finished yet."],
         "cautions": _unfinished(results),
         "tables": [],
@@ -106,8 +107,8 @@ def report(source: Any, out: str | Path | None = None, *, criterion: str | None 
         "figures": [],
         "undrawn_problems": 0,
         "provenance": _provenance(results),
-        "sweep": json.dumps(results.manifest["sweep"], indent=2, ensure_ascii=False),
-        "threshold": f"{results.manifest['sweep']['threshold']:,.10g}",
+        "sweep": json.dumps(sweep.model_dump(), indent=2, ensure_ascii=False),
+        "threshold": f"{sweep.threshold:,.10g}" if sweep.threshold else "the sweep's threshold",
     }
     if len(results.summary):
         settings = settings_of(results)

@@ -14,7 +14,7 @@ from fastgtd.analysis.scores import scored
 from fastgtd.analysis.settings import REMEDIES, pooled
 from fastgtd.analysis.statistics import compare
 from fastgtd.errors import InputError
-from fastgtd.sweep import schema
+from fastgtd.store import schema
 from fastgtd.terminal import percent, shown
 
 MOST_LISTED_SETTINGS, MOST_COMPARED_PROBLEMS, MOST_PREDICTED_SETTINGS = 40, 12, 300

@@ -1,0 +1,99 @@
+"""Write an update as instructions, for one chunk of runs."""
+
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+
+from fastgtd.codegen.expressions import Expressions, Known, Span
+from fastgtd.ir import operations as ops
+from fastgtd.ir.assembler import Cells, Value
+from fastgtd.ir.facts import is_state
+from fastgtd.ir.nodes import Node, Shape, ordered
+from fastgtd.ir.regroup import is_features, summed
+from fastgtd.ir.update import Assignment, Update
+
+
+class Chunk(Expressions):
+    def assign(self, update: Update, into: Cells | None = None, only_where: Value | None = None) -> None:
+        """Applies all of `update` at once, so that every right-hand side sees the old state.
+
+        It is written to the chunk's own slots, or `into` others; and in all lanes, or `only_where` a mask holds.
+        """
+        self._into, self._only_where = into or self.workspace.slots, only_where
+        assignments = [
+            each if self._scatters(each) else Assignment(each.target, summed(each.terms, each.base))
+            for each in update.assignments
+        ]
+        self.prepare([root for each in assignments for root in each.roots])
+        arrays = [each for each in assignments if each.target.is_array and each.base is not each.target]
+        # Matrices go first, since they may read vectors at any position.
+        arrays.sort(key=lambda each: each.target.shape, reverse=True)
+        for shape, group in groupby(arrays, lambda each: each.target.shape):
+            self._rewrite({each.target: each.base for each in group}, shape, update.is_local)
+        for target, base, terms in assignments:
+            if not target.is_array:
+                self._store(target, *self.scalars([base]), Span())
+            for factor, features in terms:
+                self._scatter(target, factor, features)
+
+    def _store(self, target: Node, value: Value, span: Span) -> None:
+        if self._only_where is not None:
+            value = self._only_where.where(value, self.cells(target, span.row).load(span.position, span.width))
+        self._into.at(self.place(target, span.row)).store(span.position, value, span.width)
+
+    def _scatters(self, assignment: Assignment) -> bool:
+        """A short vector that is being rewritten anyway takes its features in the same pass."""
+        active, size = self.transitions.source.sparse_length, assignment.target.shape.size
+        return bool(active) and (assignment.base is assignment.target or self.plan.wide or size > 3 * active)
+
+    def _scatter(self, target: Node, factor: Node, features: Node) -> None:
+        # LLVM would spend an instruction on a factor's sign, but folds a feature's into the product.
+        is_negated = factor.op is ops.NEGATE
+        (size,) = self.scalars(factor.args if is_negated else [factor])
+        for position, value in self.transitions.active_features(features):
+            self._store(target, size.fma(-value if is_negated else value, self.cells(target)[position]), Span(position))
+
+    def _rewrite(self, values: Mapping[Node, Node], shape: Shape, is_local: bool) -> None:
+        roots = list(values.values())
+        if is_local and self.transitions.source.sparse_length:
+            for span in self._active_spans(roots):
+                self._rewrite_at(values, span, {})
+            return
+        self.store_operands(roots)
+        of_rows = [
+            arg for each in self._chain_costs(roots) for arg in each.args if arg.is_array and not arg.shape.length
+        ]
+        for row in self.rows(shape.rows):
+            for_row: Known = {}
+            self.elements(of_rows, Span(row=row), for_row)
+            for span in self.spans(shape.length, row):
+                self._rewrite_at(values, span, dict(for_row) if shape.rows else self.known(span))
+
+    def _active_spans(self, roots: list[Node]) -> Iterator[Span]:
+        rows = list(filter(is_features, ordered(roots, lambda each: each.is_array)))
+        for number, row in enumerate(rows):
+            for position, value in self.transitions.active_features(row, unroll=1):
+                # Skip padding, and what an earlier row has covered.
+                is_new = value.differs(0)
+                for earlier in self.elements(rows[:number], Span(position), {}):
+                    is_new &= earlier.equals(0)
+                with self.code.when(is_new):
+                    yield Span(position)
+
+    def _rewrite_at(self, values: Mapping[Node, Node], span: Span, known: Known) -> None:
+        self._forget_state(known)
+        roots = list(values.values())
+        for number, (target, root) in enumerate(values.items()):
+            (value,) = self.elements([root], span, known)
+            # What comes later must still see the old value.
+            if target in ordered(
+                roots[number + 1 :], lambda each: each.is_array and (each not in known or not each.args)
+            ):
+                self.elements([target], span, known)
+            self._store(target, value, span)
+
+    def _forget_state(self, known: Known) -> None:
+        """Loading the state again is cheaper than spilling it from registers."""
+        if (self.lanes > 1 or self.plan.wide) and not self.plan.layout.per_thread:
+            self.code.fence()
+            for each in list(filter(is_state, known)):
+                del known[each]

@@ -1,0 +1,235 @@
+"""Everything that a kernel is compiled for, and where it keeps each thing.
+
+Parameters' values, and the numbers of states and runs, are not among it.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import TypeVar
+
+from fastgtd.codegen.layout import Layout, Place
+from fastgtd.codegen.packing import LINE, rounded_up
+from fastgtd.codegen.protocols import Monitor, Sampler
+from fastgtd.ir import operations as ops
+from fastgtd.ir.leaves import ParameterLeaf, Table
+from fastgtd.ir.nodes import Kind, Node, ordered
+from fastgtd.ir.regroup import is_features
+from fastgtd.learning.program import Program
+
+# These two decide the order of sums, so changing them changes results in their last bits.
+LONGEST_UNROLLED, MOST_UNROLLED_STATE = 32, 320
+MOST_UNROLLED_CODE = 12_000
+Key = TypeVar("Key")
+
+
+def is_wide(program: Program) -> bool:
+    """Whether vectors are looped over, and summed in interleaved parts. It depends on the program alone."""
+    arrays = sum(each.shape.size for each in program.state if each.is_array)
+    code = sum(each.shape.size for each in program.nodes if each.op)
+    is_large = program.size > LONGEST_UNROLLED or arrays > MOST_UNROLLED_STATE or code > MOST_UNROLLED_CODE
+    return is_large or not program.model.is_linear
+
+
+def feature_stride(program: Program) -> int:
+    return rounded_up(program.n_features, LINE if is_wide(program) else 2)
+
+
+def _laid_out(lengths: Mapping[Key, int], start: int, unit: int = 1) -> tuple[dict[Key, int], int]:
+    """Where each starts, and where the next thing can."""
+    *starts, end = accumulate(lengths.values(), initial=start)
+    return dict(zip(lengths, starts)), rounded_up(end, unit)
+
+
+def vector_operands(nodes: Iterable[Node]) -> list[Node]:
+    """The computed vectors that every row of a matrix among `nodes` uses."""
+    users = (each for each in nodes if each.kind is not Kind.PACK and any(arg.shape.rows for arg in each.args))
+    operands = (arg for each in users for arg in each.args if arg.shape.length and not arg.shape.rows)
+    return list(dict.fromkeys(arg for arg in operands if arg.kind is Kind.ELEMENTWISE))
+
+
+@dataclass(frozen=True, eq=False)
+class KernelPlan:
+    program: Program
+    sampler: Sampler
+    monitor: Monitor
+    layout: Layout
+
+    def __post_init__(self) -> None:
+        if self.program.behavior and self.layout.shares_trajectories:
+            raise ValueError("settings that choose their own actions cannot share a trajectory")
+
+    @cached_property
+    def key(self) -> str:
+        return repr((self.program.key, self.sampler, self.monitor, self.layout))
+
+    @cached_property
+    def wide(self) -> bool:
+        return is_wide(self.program)
+
+    @property
+    def name(self) -> str:
+        """Of the layout, as the timings show it."""
+        layout = self.layout
+        if layout.per_thread:
+            return "thread"
+        if layout.lanes > 1:
+            return "seeds" if layout.seed is Place.LANE else "settings"
+        return "features" if self.wide and layout.feature is Place.LANE else "runs"
+
+    @cached_property
+    def feature_stride(self) -> int:
+        return feature_stride(self.program)
+
+    # What a step does
+
+    @property
+    def defers(self) -> bool:
+        """Whether runs with ρ ≠ 0 are listed and updated afterwards, which spares a branch that cannot be predicted."""
+        source = self.sampler.shape
+        is_simple = not self.wide and source.policies == 1 and not source.rests
+        return source.idles and is_simple and self.layout.seed is Place.LOOP
+
+    @property
+    def skips_inactive(self) -> bool:
+        return self.sampler.shape.rests and self.program.is_immediate
+
+    @property
+    def draws_ahead(self) -> bool:
+        """Whether each transition is drawn a step early, so that learning never waits for it."""
+        return not self.program.behavior and not self.layout.per_thread
+
+    # A run's slots, which are the same in every layout: statistics, parameters, and then each policy's state.
+
+    def row_stride(self, leaf: Node) -> int:
+        return rounded_up(leaf.shape.length, LINE if self.wide else 1) or 1
+
+    @cached_property
+    def _slots(self) -> tuple[dict[Node | str, int], int, int]:
+        unit, program = LINE if self.wide else 1, self.program
+        common: dict[Node | str, int] = {**self.monitor.statistics}
+        common |= dict.fromkeys(self.parameters.values(), 1)
+        state = sorted(program.state, key=lambda each: not each.is_array)
+        learned: dict[Node | str, int] = {each: self.row_stride(each) * (each.shape.rows or 1) for each in state}
+        learned |= {
+            name: count * (self.sampler.shape.policies > 1) for name, count in self.monitor.policy_statistics.items()
+        }
+        first_slots, first_learned = _laid_out(common, 0, unit)
+        later_slots, end = _laid_out(learned, first_learned, unit)
+        return first_slots | later_slots, first_learned, end - first_learned
+
+    @cached_property
+    def parameters(self) -> dict[str, Node]:
+        return {each.value.name: each for each in self.program.nodes if isinstance(each.value, ParameterLeaf)}
+
+    @property
+    def slot(self) -> dict[Node | str, int]:
+        """Where each leaf and each statistic starts."""
+        return self._slots[0]
+
+    @property
+    def first_learned(self) -> int:
+        return self._slots[1]
+
+    @property
+    def policy_slots(self) -> int:
+        return self._slots[2]
+
+    @cached_property
+    def n_slots(self) -> int:
+        # An odd number keeps one slot of many chunks from crowding into a few sets of the cache.
+        return (self.first_learned + self.sampler.shape.policies * self.policy_slots) | (not self.wide)
+
+    # A stream's words: the trajectory of one seed.
+
+    @cached_property
+    def ring(self) -> int:
+        """How many recent transitions a stream remembers: a power of two."""
+        return 1 << (self.program.depth + max(self.program.buffer - 1, 0)).bit_length()
+
+    @cached_property
+    def _words(self) -> tuple[dict[str, int], int]:
+        program, policies = self.program, self.sampler.shape.policies
+        keeps_chances = bool(program.behavior and program.fields & {"b", "rho"})
+        lengths = {
+            "key": 1,
+            "task": 1,
+            "ahead": 1,
+            "second": "second" in program.lags,
+            "second_chance": "second" in program.lags and keeps_chances,
+            "age": bool(program.buffer),  # of the transition that is replayed
+            "history": self.ring,
+            "chances": self.ring * keeps_chances,  # the behavior's probability of each action that it took
+            "measured": policies * (policies > 1),  # whether each policy is unchanged since it was measured
+        }
+        return _laid_out({name: int(count) for name, count in lengths.items() if count}, 0)
+
+    @property
+    def word(self) -> dict[str, int]:
+        return self._words[0]
+
+    @property
+    def stream_words(self) -> int:
+        return self._words[1]
+
+    @property
+    def run_words(self) -> int:
+        return self.n_slots + self.stream_words
+
+    # Scratch memory: the constants, and then for each block its dense views, its temporaries and its chunks.
+
+    @cached_property
+    def constants(self) -> tuple[dict[Node, int], int]:
+        tables = (each for each in self.program.nodes if isinstance(each.value, Table))
+        return _laid_out({each: each.shape.size for each in tables}, 0, LINE)
+
+    @cached_property
+    def viewed(self) -> list[Node]:
+        """The sparse feature rows that the update also reads element by element."""
+        if not (self.wide and self.sampler.shape.sparse_length):
+            return []
+        update = self.program.update
+        read = [each.base for each in update.assignments]
+        for each in ordered(update.roots):
+            read += each.args[:1] if each.op is ops.SPARSE_DOT and each.args[0] is not each.args[1] else ()
+            read += () if each.op is ops.SPARSE_DOT else each.args
+        return list(dict.fromkeys(filter(is_features, read)))
+
+    @cached_property
+    def temporaries(self) -> tuple[dict[Node, int], int]:
+        """Arrays that are computed whole, and are too long or too many to be left to registers and the stack."""
+        nodes = self.program.nodes
+        whole = (each for each in nodes if each.kind in (Kind.PACK, Kind.ROUTINE) or (each.op and each.op.combine))
+        arrays = [each for each in (*whole, *vector_operands(nodes)) if each.is_array]
+        large = (each for each in arrays if self.wide or each.shape.size > LONGEST_UNROLLED**2)
+        return _laid_out({each: rounded_up(each.shape.size, LINE) for each in large}, 0)
+
+    @property
+    def in_registers(self) -> bool:
+        return self.layout.per_thread and not self.wide and self.ring <= 256 and not self.temporaries[1]
+
+    @cached_property
+    def chunk_words(self) -> int:
+        """A chunk's slots, and then any streams of its own, so that one pointer finds both."""
+        layout = self.layout
+        streams = 0 if layout.seed is Place.BLOCK else layout.streams_per_chunk
+        return self.n_slots * layout.lanes + rounded_up(
+            streams * self.stream_words, LINE if self.wide else layout.lanes
+        )
+
+    @property
+    def view_words(self) -> int:
+        return len(self.viewed) * self.feature_stride
+
+    @property
+    def first_chunk(self) -> int:
+        return self.view_words + self.temporaries[1] * self.layout.lanes
+
+    def block_words(self, capacity: int) -> int:
+        """For a block of up to `capacity` runs. After its chunks come a shared stream, or a spare chunk and a list."""
+        if self.in_registers:
+            return 0
+        chunks = capacity // self.layout.lanes
+        rest = self.chunk_words + chunks if self.defers else self.stream_words * (self.layout.seed is Place.BLOCK)
+        return rounded_up(self.first_chunk + chunks * self.chunk_words + rest, LINE)

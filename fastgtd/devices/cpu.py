@@ -1,0 +1,141 @@
+"""The processor as a device."""
+
+import platform
+from functools import cache
+from pathlib import Path
+
+import numba
+import numpy as np
+from llvmlite import binding
+from numba.core.compiler import CompileResult
+
+from fastgtd.codegen.layout import Layout, Place
+from fastgtd.codegen.loop import block_function
+from fastgtd.codegen.packing import rounded_up
+from fastgtd.codegen.plan import KernelPlan, is_wide
+from fastgtd.devices import cache as kernel_cache
+from fastgtd.devices.base import Kernel, UnitLimits, Workload, available_cores
+from fastgtd.ir import operations as ops
+
+BLOCK, LOOP, LANE = Place.BLOCK, Place.LOOP, Place.LANE
+# What a block's busy slots should fit in: most of a first-level cache, or for long vectors a second-level one.
+NEAR_BYTES, FAR_BYTES = 24_000, 300_000
+BRIEF_SECONDS = 0.04  # about a tenth of a compilation
+STEP_SECONDS = 8e-9  # what a step of a block takes at the least
+
+
+@cache
+def target() -> tuple[str, str]:
+    """The processor that Numba compiles for, and its features."""
+    name, features = numba.config.CPU_NAME, numba.config.CPU_FEATURES
+    return (
+        name or binding.get_host_cpu_name(),
+        binding.get_host_cpu_features().flatten() if features is None else features,
+    )
+
+
+def register_lanes() -> int:
+    return 8 if "+avx512f" in target()[1].split(",") else 4
+
+
+@cache
+def processor_name() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    model = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "")
+    return f"{model or platform.processor() or platform.machine()} ({target()[0]})"
+
+
+def _dispatcher(plan: KernelPlan) -> kernel_cache.Dispatcher:
+    advance = block_function(plan)
+
+    def kernel(source, evaluation, job, state, diverged_at, curves, scratch, n_blocks):  # type: ignore[no-untyped-def]
+        for block in range(n_blocks):
+            advance(source, evaluation, job, state, diverged_at, curves, scratch, block)
+
+    return numba.njit(nogil=True, no_cfunc_wrapper=True)(kernel)
+
+
+class Cpu:
+    name = "cpu"
+    limits = UnitLimits(fewest_runs=48, most_runs=16_384, most_bytes=64_000_000, seconds_per_run=3e-6)
+
+    def require(self) -> None:
+        pass
+
+    def default_workers(self) -> int:
+        return available_cores()
+
+    def processor(self) -> str:
+        return processor_name()
+
+    def layout(self, work: Workload) -> Layout:
+        program, source, lanes, wide = work.program, work.source, register_lanes(), is_wide(work.program)
+        shares = not program.behavior and (work.n_settings > 1 or work.n_seeds == 1)
+        one_by_one = Layout(BLOCK if shares else LOOP, LOOP, feature=LANE)
+        has_dense_sums = any(each.op and each.op.combine and each.op is not ops.SPARSE_DOT for each in program.nodes)
+        if program.behavior or not program.model.is_linear or (wide and (has_dense_sums or not source.is_sparse)):
+            return one_by_one
+        if not work.schedule.stride and work.n_settings == work.n_seeds == 1:
+            return one_by_one
+        # Brief work takes the layout of a wide grid, which serves any shape, in place of waiting for another kernel.
+        general = Layout(BLOCK, LANE, 2 * lanes)
+        step = rounded_up(work.n_settings, general.lanes) * self.seconds_per_update(work, general)
+        if not wide and (STEP_SECONDS + step) * work.schedule.steps * work.n_seeds < BRIEF_SECONDS:
+            return general
+        if work.n_settings > 1:
+            # One chunk alone would wait on its own last step, so several seeds take turns.
+            is_few = work.n_settings <= 2 * lanes and work.n_seeds > 1 and source.policies == 1 and not wide
+            return Layout(LOOP if is_few else BLOCK, LANE, lanes if work.n_settings <= lanes else 2 * lanes)
+        if wide or source.policies > 1 or work.n_seeds < lanes:
+            return one_by_one
+        # Lanes of seeds do dense arithmetic, and cannot skip what ρ = 0 spares.
+        dense, scalar = (work.update_work(sparse) + self._error_work(work) for sparse in (False, True))
+        return one_by_one if scalar * lanes < 1.4 * dense else Layout(LANE, LOOP, lanes)
+
+    @staticmethod
+    def _error_work(work: Workload) -> float:
+        """For each update."""
+        program, source = work.program, work.source
+        once = program.size**2 if program.model.is_linear else source.n_states * work.update_work(sparse=False) / 3
+        return source.policies * once / (work.schedule.stride or np.inf)
+
+    def seconds_per_update(self, work: Workload, layout: Layout) -> float:
+        operations = work.update_work(sparse=layout.seed is not LANE) + self._error_work(work)
+        if layout.lanes > 1:
+            return 0.05e-9 * operations + (3e-9 if layout.seed is LANE else 0)
+        return (0.04e-9 if is_wide(work.program) and not work.source.is_sparse else 0.3e-9) * operations + 3e-9
+
+    def capacity(self, plan: KernelPlan) -> int:
+        layout = plan.layout
+        busy_bytes = 8 * (plan.policy_slots + len(plan.parameters))
+        runs = min((FAR_BYTES if plan.wide else NEAR_BYTES) // busy_bytes, 256 if layout.setting is LANE else 64)
+        return 1 if layout.per_thread else layout.lanes * max(1, runs // layout.lanes)
+
+    def compile(self, plan: KernelPlan, source_words: int) -> Kernel:
+        kernel = kernel_cache.compiled(
+            (plan.key, target()),
+            lambda: _dispatcher(plan),
+            CompileResult._reduce,
+            lambda context, payload: CompileResult._rebuild(context, *payload),
+        )
+        return lambda arrays, n_blocks: kernel(*arrays, n_blocks)
+
+    def upload(self, array: np.ndarray) -> np.ndarray:
+        return array
+
+    def download(self, buffer: np.ndarray) -> np.ndarray:
+        return buffer
+
+    def empty(self, length: int) -> np.ndarray:
+        return np.empty(length)
+
+    def moments(self, curves: np.ndarray, n_settings: int, n_seeds: int) -> np.ndarray:
+        values = curves.reshape(n_settings, n_seeds, -1)
+        with np.errstate(all="ignore"):
+            mean = values.mean(axis=1)
+            gaps = values - mean[:, None]
+            return np.stack([mean, np.einsum("ijk,ijk->ik", gaps, gaps)])
+
+
+DEVICE = Cpu()

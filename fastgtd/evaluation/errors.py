@@ -1,0 +1,133 @@
+"""Inside the kernel: the exact errors."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+
+from fastgtd.codegen.block import Block
+from fastgtd.codegen.emit import Chunk
+from fastgtd.codegen.layout import Layout, Place
+from fastgtd.codegen.packing import rounded_up
+from fastgtd.evaluation.probes import estimates
+from fastgtd.ir.assembler import Index, Value, Variable
+
+# Each of these statistics has a slot for every error. The last is kept by each of several policies.
+LATEST, SUM, OF_POLICY = "latest_errors", "summed_errors", "policy_errors"
+SQUARES = "squares"
+
+
+def panel_height(is_wide: bool, layout: Layout) -> int:
+    """How many rows of a triangular factor are multiplied together."""
+    return 16 if is_wide and layout.lanes == 1 else 4
+
+
+def measure(block: Block, by_state: bool, weight: Value, checkpoint: Value) -> None:
+    """With `by_state`, the first error is the value error, summed over states. The others come from their factors."""
+    code, policies, count = block.code, block.plan.sampler.shape.policies, len(block.plan.monitor.errors)
+
+    def record(chunk: Chunk, number: Index, error: Value) -> None:
+        chunk.cells(LATEST)[number] = error
+        chunk.cells(SUM)[number] = weight.fma(error, chunk.cells(SUM)[number])
+
+    if policies == 1:
+        for number, chunk, error in _errors(block, by_state, 0):
+            record(chunk, number, error)
+    else:
+        for policy in code.loop(policies):
+            # Most policies sit most steps out, and then their errors stand.
+            measured = block.stream(0).measured(policy)
+            with code.when(measured[0].equals(0)) if block.layout.seed is Place.BLOCK else nullcontext():
+                for number, chunk, error in _errors(block, by_state, policy):
+                    chunk.cells(OF_POLICY)[number] = error
+                measured[0] = 1
+        for index in block.chunks():
+            for number in range(count):
+                record(block.plain_chunk(index), number, _mean_over_policies(block, index, number))
+    with code.when(checkpoint > -1):
+        for position in code.loop(block.size):
+            point = (block.runs[position] * block.launch.checkpoints + checkpoint) * count
+            for number in range(count):
+                block.arrays.curves[point + number] = block.statistic(position, LATEST, number)
+
+
+def _mean_over_policies(block: Block, index: Index, number: int) -> Value:
+    code, policies = block.code, block.plan.sampler.shape.policies
+    total = Variable(code, 0.0, block.layout.lanes)
+    for policy in code.loop(policies, unroll=8):
+        total.set(total.get() + block.plain_chunk(index, policy).cells(OF_POLICY)[number])
+    return total.get() * (1 / policies)
+
+
+def _errors(block: Block, by_state: bool, policy: Index) -> Iterator[tuple[Index, Chunk, Value]]:
+    """Loops over the errors and the chunks."""
+    count, first = len(block.plan.monitor.errors), int(by_state)
+    for chunk, squares in _squares_by_state(block, policy) if by_state else ():
+        yield 0, chunk, squares.sqrt()
+    # A loop halves the code to compile, but slots in registers need fixed places.
+    for number in block.code.loop(count, start=first, unroll=count if block.plan.in_registers else 1):
+        for chunk, squares in _factored_squares(block, policy, number - first, count - first):
+            yield number, chunk, squares.sqrt()
+
+
+def _squares_by_state(block: Block, policy: Index) -> Iterator[tuple[Chunk, Value]]:
+    plan = block.plan
+    for index in block.chunks():
+        squares = Variable(block.code, 0.0, block.layout.lanes)
+        for places, estimate in estimates(block, index, policy, plan.program.reported_estimate):
+            offsets = [(place * plan.sampler.shape.policies + policy) * 2 for place in places]
+            weight, truth = (block.evaluation["truth"].gather(offsets, column) for column in range(2))
+            gap = estimate - truth
+            squares.set((weight * gap).fma(gap, squares.get()))
+        yield block.plain_chunk(index, policy), squares.get()
+
+
+def _factored_squares(block: Block, policy: Index, number: Index, count: int) -> Iterator[tuple[Chunk, Value]]:
+    """Each panel stays in the cache while every chunk uses it, and the short loops overlap well."""
+    code, plan = block.code, block.plan
+    size, height = plan.program.size, panel_height(plan.wide, plan.layout)
+    panels = rounded_up(size + 1, height) // height
+
+    def through(panel: Index) -> Iterator[tuple[Chunk, Value]]:
+        for index in block.chunks():
+            factors = [(task * plan.sampler.shape.policies + policy) * count + number for task in block.tasks(index)]
+            starts = [code.value((factor * panels + panel) * ((size + 1) * height)) for factor in factors]
+            chunk = block.plain_chunk(index, policy)
+            squares = chunk.cells(SQUARES)[0]
+            for row in reversed(_panel_times_weights(block, chunk, starts, panel * height)):
+                squares = row.fma(row, squares)
+            yield chunk, squares
+
+    # From the bottom up, so that the longest panel hides the wait for the square root.
+    for done in code.loop(panels - 1, unroll=0 if plan.wide else panels):
+        for chunk, squares in through((panels - 1) - done):
+            chunk.cells(SQUARES)[0] = squares
+    for chunk, squares in through(0):
+        chunk.cells(SQUARES)[0] = 0.0
+        yield chunk, squares
+
+
+def _panel_times_weights(block: Block, chunk: Chunk, starts: list[Value], top: Index) -> list[Value]:
+    """Each row of the panel from row `top`, times (w, 1). A row adds in one order however runs are batched."""
+    code, plan, program = block.code, block.plan, block.plan.program
+    size, height = program.size, panel_height(plan.wide, plan.layout)
+    # Lifted out of the loop over chunks, the factor would only be copied to the stack.
+    table = replace(block.evaluation["triangles"], is_constant=False)
+    # One run takes a panel's rows as its lanes; several runs take them one by one.
+    width = height if chunk.lanes == 1 and not plan.layout.per_thread else 1
+
+    def entries(column: Index, row: int) -> Value:
+        cells = table.at(column * height)
+        return cells.at(starts[0]).load(row, width) if width > 1 else cells.gather(starts, row)
+
+    def filled(column: Index) -> int:
+        """How many rows can be other than 0 there."""
+        is_known = isinstance(column, int) and isinstance(top, int) and not plan.wide
+        return min(height, column - top + 1) if is_known else height  # type: ignore[return-value,type-var]
+
+    totals = [Variable(code, entries(size, row), width * chunk.lanes) for row in range(0, filled(size), width)]
+    weights = chunk.cells(program.leaves[program.reported][0])
+    for column in code.loop(size, start=top, unroll=0 if plan.wide else size):
+        w = weights[column]
+        for row, total in zip(range(0, filled(column), width), totals):
+            total.set(entries(column, row).fma(w, total.get()))
+    return [totals[0].get().lane(row) if width > 1 else totals[row].get() for row in range(filled(size))]

@@ -1,0 +1,114 @@
+"""Evaluation against a finite task's exact values."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastgtd.codegen.block import Block
+from fastgtd.codegen.layout import Layout
+from fastgtd.codegen.packing import Pack, padded, rounded_up
+from fastgtd.codegen.plan import is_wide
+from fastgtd.codegen.protocols import Monitor
+from fastgtd.evaluation import divergence, errors
+from fastgtd.evaluation.schedule import Schedule, sums_by_state
+from fastgtd.experience.finite import FiniteSource
+from fastgtd.ir.assembler import Value
+from fastgtd.learning.program import Program
+from fastgtd.theory.geometry import Geometry, geometry
+
+
+@dataclass(frozen=True)
+class EvaluationTables:
+    monitor: Monitor
+    words: np.ndarray  # as `monitor.pack` wrote them
+    value_bounds: np.ndarray  # for each task, what no true value exceeds
+
+
+class Evaluation(Protocol):
+    @property
+    def schedule(self) -> Schedule: ...
+    def tables(self, program: Program, layout: Layout) -> EvaluationTables: ...
+
+
+@dataclass(frozen=True)
+class ProbeMonitor:
+    """Watches the values of a fixed list of states."""
+
+    errors: tuple[str, ...] = ()
+    by_state: bool = False  # the value error is summed over states, not taken from a triangular factor
+    pack = Pack(
+        probes_per_task="i8",
+        probes="u4",  # the feature rows on which the magnitude is taken
+        truth="f8",  # [task, probe, policy, 2]: the weight and the true value
+        triangles="f8",  # [task, policy, error, …]
+    )
+
+    @property
+    def statistics(self) -> Mapping[str, int]:
+        count = len(self.errors)
+        return dict.fromkeys((*divergence.STATISTICS, errors.SQUARES), 1) | {errors.LATEST: count, errors.SUM: count}
+
+    @property
+    def policy_statistics(self) -> Mapping[str, int]:
+        return {errors.OF_POLICY: len(self.errors)}
+
+    def check(self, block: Block, t: Value) -> Value:
+        return divergence.check(block, t)
+
+    def measure(self, block: Block, weight: Value, checkpoint: Value) -> None:
+        errors.measure(block, self.by_state, weight, checkpoint)
+
+
+@dataclass(frozen=True)
+class Unwatched:
+    """No check comes before the end, so an overflow shows in the state as it would in NumPy."""
+
+    steps: int
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(self.steps, threshold=np.inf, check_stride=1 << 62)
+
+    def tables(self, program: Program, layout: Layout) -> EvaluationTables:
+        return EvaluationTables(ProbeMonitor(), ProbeMonitor.pack.write({"probes_per_task": [0]}), np.zeros(1))
+
+
+@dataclass(frozen=True)
+class ExactEvaluation:
+    source: FiniteSource
+    schedule: Schedule
+    errors: tuple[str, ...] = ()
+
+    def tables(self, program: Program, layout: Layout) -> EvaluationTables:
+        wide = is_wide(program)
+        by_state = "rmsve" in self.errors and (not program.model.is_linear or sums_by_state(self.source.prototype))
+        monitor, height = ProbeMonitor(self.errors, by_state), errors.panel_height(wide, layout)
+        key = monitor, height, wide, self.source.learns
+        return self.source.remembered(key, lambda: self._tables(monitor, height, wide))
+
+    def _tables(self, monitor: ProbeMonitor, height: int, wide: bool) -> EvaluationTables:
+        source = self.source
+        spaces = [[geometry(task, p, None, source.learns) for p in range(task.n_policies)] for task in source.tasks]
+        probes = [np.flatnonzero(row[0].reachable) for row in spaces]
+        if not wide and not monitor.by_state and source.n_rows > 32:
+            # Many states often share their features.
+            firsts = (np.unique(row[0].features[p], axis=0, return_index=True)[1] for row, p in zip(spaces, probes))
+            probes = [each[first] for each, first in zip(probes, firsts)]
+        count = max(map(len, probes))
+        tables: dict[str, ArrayLike] = {"probes_per_task": [count], "probes": [np.resize(p, count) for p in probes]}
+        if monitor.by_state:
+            truths = (np.array([(g.distribution[p], g.true_values[p]) for g in row]) for row, p in zip(spaces, probes))
+            tables["truth"] = [padded(truth.transpose(2, 0, 1), count) for truth in truths]
+        if factored := monitor.errors[monitor.by_state :]:
+            tables["triangles"] = _panels([each for row in spaces for each in row], factored, height)
+        bounds = np.array([max(each.value_bound for each in row) for row in spaces])
+        return EvaluationTables(monitor, monitor.pack.write(tables), bounds)
+
+
+def _panels(spaces: list[Geometry], names: tuple[str, ...], height: int) -> np.ndarray:
+    triangles = np.array([each.triangle(name) for each in spaces for name in names])
+    count, size, _ = triangles.shape
+    return padded(triangles, count, rounded_up(size, height)).reshape(count, -1, height, size).swapaxes(2, 3)

@@ -1,0 +1,74 @@
+"""What the engine asks of a source of transitions, and the tables of features that all sources share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from scipy import sparse
+
+from fastgtd.codegen.layout import Layout, Place
+from fastgtd.codegen.packing import padded
+from fastgtd.codegen.plan import feature_stride, is_wide
+from fastgtd.codegen.protocols import Sampler, SourceShape
+from fastgtd.codegen.transitions import entry_words
+from fastgtd.learning.program import Program
+from fastgtd.tasks.validation import Rows, dense
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What a device needs to know of a source in order to choose a layout."""
+
+    n_states: int
+    is_sparse: bool
+    most_active: int  # features in a row
+    policies: int = 1
+    learning_policies: float = 1.0  # how many are active in a state, on average
+    idle_share: float = 0.0  # of transitions, those with ρ = 0
+
+
+@dataclass(frozen=True)
+class SourceTables:
+    sampler: Sampler
+    words: np.ndarray  # as `sampler.pack` wrote them
+    initial_weights: np.ndarray  # [task, weight]
+    # From seeds' keys to the blank transitions that lead to their first states. A blank one's fields are all 0.
+    blanks: Callable[[np.ndarray], np.ndarray]
+
+
+class Source(Protocol):
+    @property
+    def profile(self) -> Profile: ...
+    def tables(self, program: Program, layout: Layout) -> SourceTables: ...
+
+
+def sparse_length(program: Program, layout: Layout, most_active: int, is_sparse: bool) -> int:
+    """How long the kernel's sparse feature rows are, or 0 for dense ones. It is a matter of speed alone."""
+    if not program.model.is_linear or layout.seed is Place.LANE:
+        return 0
+    if is_wide(program):
+        return most_active * is_sparse
+    return 0 if layout.per_thread or 4 * most_active > 3 * program.size else most_active
+
+
+def feature_tables(program: Program, shape: SourceShape, rows: Rows) -> dict[str, np.ndarray]:
+    tables, active = {}, shape.sparse_length
+    if not (active and is_wide(program)):
+        tables["dense"] = padded(dense(rows), rows.shape[0], feature_stride(program))
+    if active:
+        listed = sparse.csr_array(rows)
+        filled = np.arange(active) < np.diff(listed.indptr)[:, None]
+        entries = tables["entries"] = np.zeros((len(filled), entry_words(active)))
+        entries[:, :active][filled] = listed.data
+        entries.view(np.uint32)[:, 2 * active : 3 * active][filled] = listed.indices
+    return tables
+
+
+def fields_read(program: Program, shape: SourceShape) -> tuple[str, ...]:
+    """Those that a source must give. They do not depend on the layout, so neither does a transition's number."""
+    names = set(program.fields)
+    names |= {"active"} if shape.rests and program.is_immediate else set()
+    names |= {"rho"} if program.idle_update else set()
+    names |= {"pi"} if program.behavior and "rho" in names else set()
+    return tuple(sorted(names))

@@ -1,0 +1,1 @@
+"""The intermediate representation: typed graphs of operations, what they mean, and how they are optimised."""

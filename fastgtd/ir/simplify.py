@@ -1,0 +1,39 @@
+"""Apply the operations' own rewrites. Where nothing overflows, these change no bit but the sign of a zero."""
+
+from collections.abc import Callable, Container, Iterable, Mapping
+
+from fastgtd.ir.bounds import SMALLEST, Bounds
+from fastgtd.ir.facts import Ranges
+from fastgtd.ir.interpret import interpret
+from fastgtd.ir.nodes import Kind, Node, Operation, constant, ordered
+
+
+class Simplifier:
+    def __init__(self, bounds: Callable[[Node], Bounds]) -> None:
+        self.bounds = bounds
+
+    @classmethod
+    def trusting(cls) -> "Simplifier":
+        """One that takes every value to be finite, and every divisor not to be 0."""
+        ranges = Ranges(1.0, lambda _: True)
+        return cls(lambda node: ranges(node)._replace(gap=SMALLEST))
+
+    def node(self, op: Operation, *args: Node) -> Node:
+        return self.simplified(op(*args))
+
+    def simplified(self, node: Node, only_constants: bool = False) -> Node:
+        """For a node whose arguments are simplified already."""
+        if node.op is None:
+            return node
+        if node.kind is Kind.ELEMENTWISE and all(arg.is_constant for arg in node.args):
+            return constant(interpret([node], lambda _: NotImplemented)[0].item(), node.type)
+        return node if only_constants else node.op.rewrite(self, *node.args) or node  # type: ignore[arg-type]
+
+    def graph(
+        self, roots: Iterable[Node], replacements: Mapping[Node, Node] | None = None, signed: Container[Node] = ()
+    ) -> dict[Node, Node]:
+        """What each node under `roots` becomes. Those in `signed` keep even the sign of a zero."""
+        new = dict(replacements or {})
+        for old in ordered(roots, lambda each: each not in new):
+            new[old] = self.simplified(old.with_args([new[arg] for arg in old.args]), only_constants=old in signed)
+        return new

@@ -1,0 +1,177 @@
+"""From a rule and the parameters that a user gave, to checked values and a program."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, cast
+
+import numpy as np
+
+from fastgtd.algorithms.models import Linear, Model
+from fastgtd.algorithms.parameters import REQUIRED, Parameter, Role, Value
+from fastgtd.algorithms.registry import Rule
+from fastgtd.algorithms.step import Scalar
+from fastgtd.digests import digest
+from fastgtd.errors import InputError, respelled
+from fastgtd.learning.learner import DIRECTIONS, Learner
+from fastgtd.learning.modifiers import MODIFIERS, OPTIONS, Traits
+from fastgtd.learning.program import Program
+from fastgtd.learning.trace import OpaqueModel, Trace, TracedTransitions, stand_in
+
+Setting = dict[str, Value]
+STEPS = Parameter("steps")
+
+
+def is_compiled_in(name: str, value: Value) -> bool:
+    """Zero and infinity switch terms off, so they are."""
+    if name in OPTIONS and OPTIONS[name].role is Role.STEP_SIZE:
+        return False
+    return not isinstance(value, float) or value == 0 or value == math.inf
+
+
+def switches_of(setting: Mapping[str, Value]) -> Setting:
+    return {name: value for name, value in setting.items() if is_compiled_in(name, value)}
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    """A rule, for a task with `n_features` and `n_actions`, whose episodes may be cut off if it `truncates`."""
+
+    rule: Rule
+    n_features: int = 8
+    n_actions: int = 2
+    task_model: Model = Linear()  # noqa: RUF009
+    truncates: bool = False
+
+    @cached_property
+    def _defaults(self) -> Setting:
+        """The switches that the rule has by default. Numbers are left open, so that every branch on them is seen."""
+        return {
+            name: 1 if each.default is REQUIRED else each.default
+            for name, each in self.rule.parameters.items()
+            if each.is_integer or each.default is None or not each.is_number
+        }
+
+    @cached_property
+    def outline(self) -> Trace:
+        """The rule on its own."""
+        model, sizes = self.task_model if self.rule.nonlinear else Linear(), DIRECTIONS.values()
+        first = self._trace(self._defaults, sizes, model)
+        if not self.rule.is_builtin and first.fingerprint != self._trace(self._defaults, sizes, model).fingerprint:
+            raise InputError(
+                f"The rule {self.rule.name} does something different each time that it is called. "
+                "Keep what must persist in `state`, and draw from step.random."
+            )
+        return first
+
+    @cached_property
+    def parameters(self) -> dict[str, Parameter]:
+        """All that this rule accepts, in the order of the tables' columns."""
+        rule, directions = self.rule, self.outline.directions
+        applied = [*DIRECTIONS.values()][:directions]
+        sizes = [name for name in DIRECTIONS.values() if name in (*applied, *rule.parameters)]
+        starts = {start for declared in (rule.scalars, rule.vectors, rule.matrices) for start in declared.values()}
+        named = [name for name in DIRECTIONS.values() if name in (*sizes, *starts)]
+        traits = Traits(rule, directions, tuple(sizes), self.outline.uses_ratio)
+        options = [each for kind in MODIFIERS for each in kind.accepted(traits)]
+        accepted = [
+            *(OPTIONS[name] for name in (*named, *["eta"] * ("beta" in named))),
+            *(each for each in options if each.role is Role.SCHEDULE),
+            *(each for name, each in rule.parameters.items() if name not in named),
+            *options,
+        ]
+        own = {
+            name: each for name, each in rule.parameters.items() if name not in named or each.default is not REQUIRED
+        }
+        return {each.name: each for each in accepted} | own
+
+    def named(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """`given` with its keys checked and respelt."""
+        name, accepted = self.rule.name, self.parameters
+        for key in given:
+            if (known := key.lower()) in OPTIONS and key not in accepted and known not in accepted:
+                raise InputError(
+                    f"{name} has no parameter '{known}': {_why_not(known)}. Remove it, or give {name} its own entry."
+                )
+        values = respelled(
+            {"lam" if k == "lambda" else k: v for k, v in given.items()}, accepted, f"parameter of {name}"
+        )
+        if "beta" in values and "eta" in values:
+            raise InputError(f"{name}: give beta or eta (beta = eta × alpha), not both.")
+        for key, parameter in accepted.items():
+            if parameter.default is REQUIRED and key not in values and not (key == "beta" and "alpha" in accepted):
+                raise InputError(f"{name} needs a value for {key}, such as {key} = 0.01.")
+            if key in values and parameter.needs and parameter.needs not in values:
+                raise InputError(f"{name}: {key} has no effect without {parameter.needs}. Give that too, or remove it.")
+        if "eta" in values and "alpha" not in accepted:
+            raise InputError(f"{name} has no alpha for eta to multiply. Give beta.")
+        return values
+
+    def checked(self, key: str, value: object) -> Value:
+        return self.parameters[key].checked(value, self.rule.name)
+
+    def completed(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Checked values, or columns of them, with the rule's defaults and both `beta` and `eta`."""
+        values: dict[str, Any] = {
+            name: self.checked(name, each.default)
+            for name, each in self.rule.parameters.items()
+            if each.default is not REQUIRED
+        }
+        values |= given
+        if "beta" in self.parameters and "alpha" in values:
+            if "beta" in values and "eta" not in given:
+                with np.errstate(all="ignore"):
+                    values["eta"] = np.divide(values["beta"], values["alpha"])
+            else:
+                values["beta"] = values.setdefault("eta", 1.0) * values["alpha"]
+        return {key: values[key] for key in self.parameters if key in values}
+
+    def setting(self, given: Mapping[str, object]) -> Setting:
+        return self.completed({key: self.checked(key, value) for key, value in self.named(given).items()})
+
+    def program(self, setting: Mapping[str, Value]) -> Program:
+        """The program that serves every setting with the same switches as this one."""
+        # A user's rule may read a global that has changed since it was last traced.
+        make = _program if self.rule.is_builtin else _program.__wrapped__
+        program = make(self, tuple(switches_of(setting).items()), tuple(setting))
+        if program.buffer and program.depth and program.is_immediate:
+            raise InputError(f"{self.rule.name}: a trace needs transitions in order. Remove buffer, or set lam = 0.")
+        return program
+
+    def _trace(self, switches: Mapping[str, Value], names: Iterable[str], model: Model) -> Trace:
+        n_actions = 1 if self.rule.learns == "state_values" else self.n_actions
+        transitions = TracedTransitions(self.n_features, n_actions, self.truncates)
+        return _traced(self.rule, switches, names, model, transitions)
+
+
+def _traced(
+    rule: Rule, switches: Mapping[str, Value], names: Iterable[str], model: Model, transitions: TracedTransitions
+) -> Trace:
+    """The rule's own parameters and `names` are left open, unless they are among `switches`."""
+    declared = OPTIONS | rule.parameters | {"steps": STEPS}
+    values: dict[str, Scalar] = {name: stand_in(declared[name]) for name in (*names, *rule.parameters, "steps")}
+    return Trace(Learner(rule, values | as_numpy(switches), model), transitions)
+
+
+def arithmetic(rule: Rule, switches: Mapping[str, Value], n_features: int, n_actions: int, n_weights: int) -> str:
+    """A digest of the NumPy calls that the rule itself makes, apart from its modifiers and its value function."""
+    own = {name: value for name, value in switches.items() if name in rule.parameters}
+    model = cast(Model, OpaqueModel(n_weights))
+    trace = _traced(rule, own, DIRECTIONS.values(), model, TracedTransitions(n_features, n_actions))
+    return digest(trace.fingerprint, sorted(rule.parameters), rule.learns)
+
+
+def as_numpy(values: Mapping[str, Value]) -> dict[str, Scalar]:
+    """NumPy's floats divide by zero as a kernel does, without raising."""
+    return {name: np.float64(value) if isinstance(value, float) else value for name, value in values.items()}
+
+
+@lru_cache(maxsize=64)
+def _program(algorithm: Algorithm, switches: tuple[tuple[str, Value], ...], given: tuple[str, ...]) -> Program:
+    return algorithm._trace(dict(switches), given, algorithm.task_model).program()
+
+
+def _why_not(option: str) -> str:
+    refusals = (kind.refusal for kind in MODIFIERS if any(each.name == option for each in kind.parameters))
+    return next(refusals, "it has no such step size" if option == "alpha" else "it has no second step size")

@@ -1,0 +1,97 @@
+"""One update: the rule, and then each modifier in turn."""
+
+from collections.abc import Iterator, Mapping
+from copy import copy
+
+import numpy as np
+
+from fastgtd.algorithms.models import Model
+from fastgtd.algorithms.registry import Rule
+from fastgtd.algorithms.step import Random, Scalar, State, Step, Transitions, Vector
+from fastgtd.errors import InputError
+from fastgtd.learning.modifiers import MODIFIERS, Modifier, Setup, Variable
+
+# Each direction that a rule can return, with its step size.
+DIRECTIONS = {"w": "alpha", "h": "beta"}
+
+
+def _owner(modifier: Modifier, direction: str = "") -> str:
+    return "/".join(filter(None, [type(modifier).__name__, direction]))
+
+
+class Learner:
+    def __init__(self, rule: Rule, values: Mapping[str, Scalar], task_model: Model) -> None:
+        """`values` are numbers, or their stand-ins when tracing. `steps` is among them."""
+        self.rule, self.values = rule, values
+        self.modifiers = [each for kind in MODIFIERS if (each := kind(rule, values)).is_on]
+        self.setup = Setup(task_model)
+        for each in self.modifiers:
+            self.setup = each.set_up(self.setup)
+        if not self.setup.model.is_linear and not rule.nonlinear:
+            raise InputError(
+                f"{rule.name} is for linear values only. Choose a rule for nonlinear ones, such as td or nonlinear_tdc."
+            )
+        # All that might be needed, a modifier's under its name. What is never read is dropped later.
+        self.variables = {f"{owner}.{name}".lstrip("."): each for owner, name, each in self._declared()}
+
+    def _declared(self) -> Iterator[tuple[str, str, Variable]]:
+        for rank, starts in enumerate((self.rule.scalars, self.rule.vectors, self.rule.matrices)):
+            yield from (("", name, Variable(rank, start)) for name, start in starts.items())
+        for each in self.modifiers:
+            for direction in DIRECTIONS:
+                yield from ((_owner(each, direction), *declared) for declared in each.direction_state.items())
+            yield from ((_owner(each), *declared) for declared in each.state.items())
+
+    def update(self, transitions: Transitions, before: Mapping[str, Vector]) -> tuple[dict[str, Vector], int]:
+        """The variables after learning from one transition, and how many directions the rule returned."""
+        states: dict[str, State] = {}
+        for key, value in before.items():
+            owner, _, name = key.rpartition(".")
+            # Copies, so that a rule which adds in place changes nothing else.
+            vars(states.setdefault(owner, State({})))[name] = copy(value)
+        state, nothing = states[""], State({})
+        step = Step(transitions, self.setup.model, before["w"], Random(transitions))
+        for each in self.modifiers:
+            step = each.seen(step)
+
+        directions = self._directions(step, state)
+        for (name, size), direction in zip(DIRECTIONS.items(), directions):
+            for each in self.modifiers:
+                direction = each.reshaped(name, direction, before[name], states.get(_owner(each, name), nothing))
+            setattr(state, name, getattr(state, name) + self._parameter(size, step) * direction)
+        for each in self.modifiers:
+            each.finish(state, states.get(_owner(each), nothing), step)
+
+        after = {key: getattr(states[key.rpartition(".")[0]], key.rpartition(".")[2]) for key in before}
+        for key, value in after.items():
+            _require_shape(f"state.{key}", value, before[key])
+        return after, len(directions)
+
+    def _directions(self, step: Step, state: State) -> tuple[Vector, ...]:
+        result = self.rule(step, state, **{name: self._parameter(name, step) for name in self.rule.parameters})
+        directions = () if result is None else result if isinstance(result, tuple) else (result,)
+        if len(directions) > len(DIRECTIONS):
+            raise InputError("A rule returns dw, or dw and dh, or nothing.")
+        for name, direction in zip(DIRECTIONS, directions):
+            if not getattr(direction, "shape", ()) and not (isinstance(direction, int | float) and direction == 0):
+                kind = "a list" if isinstance(direction, list) else "a number"
+                raise InputError(f"d{name} is {kind}, and must be a vector, such as a multiple of step.x.")
+            _require_shape(f"d{name}", direction, step.weights)
+        return directions
+
+    def _parameter(self, name: str, step: Step) -> Scalar:
+        if name not in self.values:
+            raise InputError(
+                f"It needs {name} only at some parameter values. Always return as many directions, even if 0."
+            )
+        value = self.values[name]
+        for each in self.modifiers if name in DIRECTIONS.values() else ():
+            value = each.step_size(name, value, step)
+        return value
+
+
+def _require_shape(name: str, value: Vector, like: Vector) -> None:
+    """A number stands for every element."""
+    if np.shape(value) not in ((), np.shape(like)):
+        wanted = f"have shape {np.shape(like)}" if np.shape(like) else "be a scalar, as it is declared"
+        raise InputError(f"{name} must {wanted}, but is given an array of shape {np.shape(value)}.")

@@ -1,0 +1,292 @@
+"""Parts that compose with any rule. Each declares its parameters and its state, and nothing else knows of it.
+
+To add one, write a subclass of `Modifier` and put it in `MODIFIERS`.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Annotated, ClassVar, Literal
+
+import numpy as np
+
+from fastgtd.algorithms.models import Linear, Model, Network
+from fastgtd.algorithms.parameters import (
+    BelowOne,
+    Bound,
+    Fraction,
+    NonNegative,
+    Parameter,
+    Positive,
+    Role,
+    parameter,
+    whole,
+)
+from fastgtd.algorithms.registry import Rule, Start
+from fastgtd.algorithms.remedies import project
+from fastgtd.algorithms.step import Scalar, State, Step, Vector, greedy
+from fastgtd.errors import InputError
+
+TINY = 1e-8
+
+
+@dataclass(frozen=True)
+class Variable:
+    """One piece of a learner's state."""
+
+    rank: int  # 0 for a scalar, 1 for a vector, 2 for a matrix, which starts as a multiple of the identity
+    start: Start = 0.0
+
+    def initial(self, setting: Mapping[str, Scalar], weights: np.ndarray, size: int) -> np.ndarray:
+        """From the initial `weights`. Any leading axes of those, or of the setting's values, are kept."""
+        if self.start == "w":
+            return np.array(weights)
+        value = setting[self.start] if isinstance(self.start, str) else self.start
+        return np.multiply.outer(value, np.eye(size) if self.rank == 2 else np.ones((size,) * self.rank))
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a rule does, which decides the modifiers that make sense for it."""
+
+    rule: Rule
+    directions: int  # how many it returns
+    step_sizes: tuple[str, ...]  # those that it uses at each step
+    uses_ratio: bool
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a learner is, apart from its update."""
+
+    model: Model
+    reported: str = "w"  # the variable on which errors are measured
+    buffer: int = 0
+    # The probabilities of the actions, from their values. None leaves the task's own behavior.
+    behavior: Callable[[list[Scalar]], list[Scalar]] | None = None
+
+
+class Modifier:
+    """Each hook leaves things as they are unless it is overridden. They are called in the order written here."""
+
+    parameters: ClassVar[tuple[Parameter, ...]]
+    # Why a rule might not take its parameters.
+    refusal: ClassVar[str] = ""
+    # Its state. That of `reshaped` is kept once for each of w and h, and only what is read is ever stored.
+    direction_state: ClassVar[Mapping[str, Variable]] = {}
+    state: ClassVar[Mapping[str, Variable]] = {}
+
+    def __init__(self, rule: Rule, values: Mapping[str, Scalar]) -> None:
+        """`values` are numbers, or their stand-ins when tracing. `steps` is among them."""
+        self.rule, self.values = rule, {each.name: each.default for each in self.parameters} | dict(values)
+
+    @classmethod
+    def accepted(cls, traits: Traits) -> tuple[Parameter, ...]:
+        return cls.parameters
+
+    def uses(self, name: str) -> bool:
+        """Whether an option is away from its default. One that shares its name with a rule's parameter never is."""
+        value, default = self.values[name], next(each.default for each in self.parameters if each.name == name)
+        is_default = value is None or (isinstance(value, int | float | str) and value == default)
+        return not is_default and name not in self.rule.parameters
+
+    @property
+    def is_on(self) -> bool:
+        return any(self.uses(each.name) for each in self.parameters if not each.needs)
+
+    def set_up(self, setup: Setup) -> Setup:
+        return setup
+
+    def seen(self, step: Step) -> Step:
+        return step
+
+    def step_size(self, name: str, size: Scalar, step: Step) -> Scalar:
+        return size
+
+    def reshaped(self, name: str, direction: Vector, weights: Vector, memory: State) -> Vector:
+        """`direction` is for the variable `name`, whose value before this update is `weights`."""
+        return direction
+
+    def finish(self, state: State, memory: State, step: Step) -> None:
+        """Called once the directions have been applied."""
+
+
+class DirectionModifier(Modifier):
+    refusal = "it sets its weights itself, so there is no direction to modify"
+
+    @classmethod
+    def accepted(cls, traits: Traits) -> tuple[Parameter, ...]:
+        return cls.parameters if traits.directions else ()
+
+
+class Decay(Modifier):
+    """α(1 + t/decay_steps)^−alpha_decay, and likewise β."""
+
+    parameters = (
+        parameter("alpha_decay", NonNegative, 0.0, Role.SCHEDULE),
+        parameter("decay_steps", Positive, 1000.0, Role.SCHEDULE),
+        parameter("beta_decay", NonNegative, 0.0, Role.SCHEDULE),
+    )
+    refusal = "it has no such step size"
+
+    @classmethod
+    def accepted(cls, traits: Traits) -> tuple[Parameter, ...]:
+        names = {name for size in traits.step_sizes for name in (f"{size}_decay", "decay_steps")}
+        return tuple(each for each in cls.parameters if each.name in names)
+
+    def step_size(self, name: str, size: Scalar, step: Step) -> Scalar:
+        if not self.uses(f"{name}_decay"):
+            return size
+        return size * (1 + step.t / self.values["decay_steps"]) ** -self.values[f"{name}_decay"]
+
+
+class Ridge(DirectionModifier):
+    """dw −= ridge·w."""
+
+    parameters = (parameter("ridge", NonNegative, 0.0),)
+
+    def reshaped(self, name: str, direction: Vector, weights: Vector, memory: State) -> Vector:
+        return direction - self.values["ridge"] * weights if name == "w" else direction
+
+
+class Optimizer(DirectionModifier):
+    """AdaGrad (Duchi, Hazan and Singer 2011) or Adam (Kingma and Ba 2015), and then momentum."""
+
+    parameters = (
+        parameter("momentum", BelowOne, 0.0),
+        parameter("optimizer", Literal["sgd", "adagrad", "adam"], "sgd"),
+        parameter("adam_beta1", BelowOne, 0.9, needs="optimizer"),
+        parameter("adam_beta2", BelowOne, 0.999, needs="optimizer"),
+    )
+    direction_state: ClassVar = {
+        "velocity": Variable(1),
+        "squares": Variable(1),
+        "velocity_mass": Variable(0),
+        "squares_mass": Variable(0),
+    }
+
+    @property
+    def _method(self) -> str:
+        return self.values["optimizer"] if self.uses("optimizer") else "sgd"
+
+    def set_up(self, setup: Setup) -> Setup:
+        if self._method == "adam" and self.uses("momentum"):
+            raise InputError(f"{self.rule.name}: Adam has a momentum of its own. Set adam_beta1 in place of momentum.")
+        return setup
+
+    def reshaped(self, name: str, direction: Vector, weights: Vector, memory: State) -> Vector:
+        if self._method == "adam":
+            return self._adam(direction, memory, self.values["adam_beta1"], self.values["adam_beta2"])
+        if self._method == "adagrad":
+            memory.squares = memory.squares + direction * direction
+            direction = direction / (np.sqrt(memory.squares) + TINY)
+        if self.uses("momentum"):
+            direction = memory.velocity = self.values["momentum"] * memory.velocity + direction
+        return direction
+
+    @staticmethod
+    def _adam(direction: Vector, memory: State, beta1: Scalar, beta2: Scalar) -> Vector:
+        memory.velocity = beta1 * memory.velocity + (1 - beta1) * direction
+        memory.squares = beta2 * memory.squares + (1 - beta2) * (direction * direction)
+        # These are 1 − βᵗ.
+        memory.velocity_mass = beta1 * memory.velocity_mass + (1 - beta1)
+        memory.squares_mass = beta2 * memory.squares_mass + (1 - beta2)
+        spread = np.sqrt(memory.squares / memory.squares_mass)
+        return memory.velocity / (spread + TINY) / memory.velocity_mass
+
+
+class ClippedRatio(Modifier):
+    parameters = (parameter("clip_ratio", Bound, math.inf),)
+    refusal = "it uses no importance-sampling ratio"
+
+    @classmethod
+    def accepted(cls, traits: Traits) -> tuple[Parameter, ...]:
+        return cls.parameters if traits.uses_ratio else ()
+
+    def seen(self, step: Step) -> Step:
+        return replace(step, ratio=lambda rho: np.minimum(step.ratio(rho), self.values["clip_ratio"]))
+
+
+class Projection(Modifier):
+    parameters = (parameter("radius", Bound, math.inf),)
+
+    def finish(self, state: State, memory: State, step: Step) -> None:
+        state.w = project(state.w, self.values["radius"])
+
+
+class Averaging(Modifier):
+    """Polyak-Ruppert averaging. Until it has started, the mean is w itself."""
+
+    parameters = (parameter("average_from", Fraction, None),)
+    state: ClassVar = {"mean": Variable(1, "w"), "count": Variable(0)}
+
+    def set_up(self, setup: Setup) -> Setup:
+        return replace(setup, reported="Averaging.mean")
+
+    def finish(self, state: State, memory: State, step: Step) -> None:
+        has_started = step.t >= self.values["average_from"] * self.values["steps"]
+        memory.count = memory.count + np.where(has_started, 1.0, 0.0)
+        share = 1 / np.maximum(memory.count, 1.0)
+        memory.mean = (1 - share) * memory.mean + share * state.w
+
+
+class Buffer(Modifier):
+    """Learn from a transition drawn evenly from the latest ones."""
+
+    parameters = (parameter("buffer", Annotated[int, whole(0, 1_000_000)], 0),)
+
+    def set_up(self, setup: Setup) -> Setup:
+        return replace(setup, buffer=self.values["buffer"])
+
+
+class HiddenLayer(Modifier):
+    parameters = (
+        parameter("width", Annotated[int, whole(0, 4096)], 0),
+        parameter("activation", Literal["relu", "tanh"], "relu", needs="width"),
+    )
+    refusal = "it is for linear values only"
+
+    @classmethod
+    def accepted(cls, traits: Traits) -> tuple[Parameter, ...]:
+        return cls.parameters if traits.rule.nonlinear else ()
+
+    def set_up(self, setup: Setup) -> Setup:
+        if not isinstance(setup.model, Linear):
+            raise InputError(f"{self.rule.name}: this task brings its own value function. Remove width.")
+        return replace(setup, model=Network(self.values["width"], smooth=self.values["activation"] == "tanh"))
+
+
+class Exploration(Modifier):
+    """A behavior that is ε-greedy in w."""
+
+    parameters = (parameter("exploration", Fraction, None),)
+    refusal = "only a control rule can change the behavior"
+
+    @classmethod
+    def accepted(cls, traits: Traits) -> tuple[Parameter, ...]:
+        return cls.parameters if traits.rule.learns == "optimal_values" else ()
+
+    def set_up(self, setup: Setup) -> Setup:
+        epsilon = self.values["exploration"]
+        return replace(setup, behavior=lambda q: [epsilon / len(q) + (1 - epsilon) * p for p in greedy(q)])
+
+
+# In the order in which they act, which is also that of their columns in the tables.
+MODIFIERS: list[type[Modifier]] = [
+    Decay,
+    Ridge,
+    Optimizer,
+    ClippedRatio,
+    Projection,
+    Averaging,
+    Buffer,
+    HiddenLayer,
+    Exploration,
+]
+STEP_SIZES = (
+    parameter("alpha", NonNegative, role=Role.STEP_SIZE),
+    parameter("beta", NonNegative, role=Role.STEP_SIZE),
+    parameter("eta", NonNegative, 1.0, Role.STEP_SIZE),
+)
+# Every parameter that is not a rule's own.
+OPTIONS = {each.name: each for each in (*STEP_SIZES, *(each for kind in MODIFIERS for each in kind.parameters))}

@@ -1,0 +1,108 @@
+"""A learner's update as an optimised graph, with all that a kernel or the theory needs to know of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+from fastgtd.algorithms.models import Model, n_weights
+from fastgtd.algorithms.registry import Learns
+from fastgtd.digests import digest_bytes
+from fastgtd.ir.leaves import Features, Field, Lag, Leaf, NextTarget, ParameterLeaf
+from fastgtd.ir.nodes import Node
+from fastgtd.ir.update import Update
+from fastgtd.learning.modifiers import Variable
+
+Kind = TypeVar("Kind", bound=Leaf)
+
+
+class Behavior(NamedTuple):
+    """The action that `ActionDraw` picks among the features at the lag "probe", and its probability."""
+
+    action: Node
+    probability: Node
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    nodes: tuple[Node, ...]  # all of them, in order; first, so that pickling never recurses deeply
+    update: Update
+    # The same update on a transition with ρ = 0, where that is much less work.
+    idle_update: Update | None
+    # The value of the features at the lag "probe": by w, and by the weights that errors are measured on.
+    estimate: Node
+    reported_estimate: Node
+    behavior: Behavior | None  # if it depends on the weights
+    variables: dict[str, Variable]
+    leaves: dict[str, tuple[Node, ...]]  # each variable's parts
+    reported: str
+    n_features: int
+    n_actions: int
+    buffer: int
+    model: Model
+    learns: Learns
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Program, tuple(getattr(self, name) for name in self.__dataclass_fields__)
+
+    def reads(self, kind: type[Kind]) -> list[Kind]:
+        return [each.value for each in self.nodes if isinstance(each.value, kind)]
+
+    @cached_property
+    def size(self) -> int:
+        """How many weights there are."""
+        return n_weights(self.model, self.n_features)
+
+    @cached_property
+    def state(self) -> Sequence[Node]:
+        return [each for parts in self.leaves.values() for each in parts]
+
+    @cached_property
+    def state_size(self) -> int:
+        return sum(each.shape.size for each in self.state)
+
+    @cached_property
+    def parameters(self) -> tuple[str, ...]:
+        return tuple(sorted(each.name for each in self.reads(ParameterLeaf)))
+
+    @cached_property
+    def fields(self) -> set[str]:
+        return {each.name for each in self.reads(Field)}
+
+    @cached_property
+    def lags(self) -> set[Lag]:
+        read: list[Field | Features | NextTarget] = [*self.reads(Field), *self.reads(Features), *self.reads(NextTarget)]
+        return {each.lag for each in read} - {"probe"}
+
+    @cached_property
+    def depth(self) -> int:
+        """How many steps back the update reads."""
+        return max((lag for lag in self.lags if isinstance(lag, int)), default=0)
+
+    @cached_property
+    def is_immediate(self) -> bool:
+        """False if the update moves an earlier state's value, which can be due after a policy stops being active."""
+        return all(each.lag in (0, "second", "probe") for each in self.reads(Features))
+
+    @cached_property
+    def key(self) -> str:
+        """Names the code that a kernel is made from. It is no part of a result's identity."""
+        number = {each: index for index, each in enumerate(self.nodes)}
+        updates = [
+            (
+                update.is_local,
+                [(each.target.value, [number[root] for root in each.roots]) for each in update.assignments],
+            )
+            for update in (self.update, self.idle_update)
+            if update
+        ]
+        content = (
+            [
+                (each.op, each.value, each.shape, each.type.name, [number[arg] for arg in each.args])
+                for each in self.nodes
+            ],
+            [number[each] for each in (self.estimate, self.reported_estimate, *(self.behavior or ()))],
+            [(each.value, each.shape) for each in self.state],
+            (updates, self.reported, self.n_features, self.n_actions, self.buffer, self.learns, self.model.is_linear),
+        )
+        return digest_bytes([repr(content).encode()])

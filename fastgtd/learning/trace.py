@@ -1,0 +1,225 @@
+"""Call a learner on stand-ins, and make a program of what it did."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+import numpy as np
+
+from fastgtd.algorithms.models import Model, n_weights
+from fastgtd.algorithms.parameters import Parameter
+from fastgtd.algorithms.registry import Rule
+from fastgtd.algorithms.step import Scalar, Vector
+from fastgtd.digests import digest
+from fastgtd.errors import InputError
+from fastgtd.ir.bounds import MODERATE, Bounds
+from fastgtd.ir.facts import feeding
+from fastgtd.ir.leaves import ActionDraw, Features, Field, Lag, NextTarget, ParameterLeaf, Side, StateLeaf, Time
+from fastgtd.ir.nodes import ZERO, Node, Shape, leaf, ordered, verify
+from fastgtd.ir.update import Optimized, Update, observed
+from fastgtd.learning.draws import rule_draw
+from fastgtd.learning.learner import Learner
+from fastgtd.learning.modifiers import Variable
+from fastgtd.learning.program import Behavior, Program
+from fastgtd.tracing import arrays, guards
+from fastgtd.tracing.arrays import Array, Part
+from fastgtd.tracing.branches import every_path
+from fastgtd.tracing.symbols import Symbol, origin_of, symbol
+from fastgtd.usercode import blame, file_of
+
+MOST_MATRIX_WEIGHTS = MOST_NETWORK_INPUTS = 512
+MOST_NODES = 12_000
+
+
+def stand_in(parameter: Parameter) -> Symbol:
+    """For a value that the kernel reads at run time."""
+    low, high = parameter.range.low, parameter.range.high
+    bounds = Bounds(max(low, 1 / MODERATE if low > 0 else -MODERATE), min(high, MODERATE))
+    return Symbol.of(leaf(ParameterLeaf(parameter.name, bounds)), f"parameter {parameter.name}")
+
+
+@dataclass(frozen=True)
+class TracedTransitions:
+    n_features: int
+    n_actions: int = 1
+    truncates: bool = False
+
+    @property
+    def time(self) -> Symbol:
+        return Symbol(Array.of(leaf(Time()), kind=int), "t", is_python=True)
+
+    def field(self, name: str, lag: Lag) -> Symbol:
+        return Symbol.of(leaf(Field(name, lag)), f"{name} {lag}")
+
+    def features(self, side: Side, lag: Lag, action: int) -> Symbol:
+        node = leaf(Features(side, lag, action), Shape(0, self.n_features))
+        return Symbol.of(node, f"features {side} {lag} {action}")
+
+    def next_target(self, lag: Lag, action: int) -> Symbol:
+        return Symbol.of(leaf(NextTarget(lag, action)), f"target {lag} {action}")
+
+    def uniform(self, draw: int, count: int) -> Symbol:
+        return Symbol.of(rule_draw(draw, count), f"draw {draw} {count}")
+
+
+@dataclass(frozen=True)
+class OpaqueModel:
+    """Stands for a value function when only the rule's own arithmetic is wanted."""
+
+    size: int
+    is_linear = True
+
+    def layers(self, n_features: int) -> list[tuple[int, ...]]:
+        return [(self.size,)]
+
+    def _called(self, name: str, length: int, *args: Vector) -> Symbol:
+        origin = origin_of(name, *args)
+        return Symbol.of(leaf(ParameterLeaf(origin), Shape(0, length)), origin)
+
+    def value(self, w: Vector, x: Vector) -> Scalar:
+        return self._called("value", 0, w, x)
+
+    def gradient(self, w: Vector, x: Vector) -> Vector:
+        return self._called("gradient", self.size, w, x)
+
+    def curvature(self, w: Vector, x: Vector, h: Vector) -> Vector:
+        return self._called("curvature", self.size, w, x, h)
+
+    def last_layer(self, gradient: Vector) -> Vector:
+        return self._called("last_layer", self.size, gradient)
+
+
+@contextmanager
+def _watched(rule: Rule) -> Iterator[None]:
+    try:
+        with ExitStack() as stack:
+            if not rule.is_builtin:
+                stack.enter_context(guards.lists_as_arrays())
+                stack.enter_context(guards.no_outside_randomness())
+            yield
+    except guards.FrozenDraw as error:
+        raise InputError(f"The rule {rule.name} cannot be compiled. {error}") from None
+    except Exception as error:
+        if isinstance(error, InputError) and rule.is_builtin:
+            raise
+        cause = blame(error, file_of(rule.function))
+        raise InputError(f"The rule {rule.name} cannot be compiled. {cause}\n{guards.allowed()}") from None
+
+
+def _variable(name: str, variable: Variable, model: Model, n_features: int) -> Symbol:
+    size = n_weights(model, n_features)
+    shapes = map(arrays.extent, model.layers(n_features) if variable.rank == 1 else [(size,) * variable.rank])
+    parts = tuple(Part(leaf(StateLeaf(name, number), shape), shape) for number, shape in enumerate(shapes))
+    return Symbol(Array((size,) * variable.rank, parts), f"state {name}")
+
+
+class Trace:
+    """A learner's update, exactly as it was written."""
+
+    def __init__(self, learner: Learner, transitions: TracedTransitions) -> None:
+        self.learner, self.transitions, self.directions = learner, transitions, 0
+        rule, model, n_features = learner.rule, learner.setup.model, transitions.n_features
+        if rule.matrices and n_weights(model, n_features) > MOST_MATRIX_WEIGHTS:
+            raise InputError(
+                f"{rule.name} keeps a matrix, which limits it to {MOST_MATRIX_WEIGHTS} features or weights."
+            )
+        if len(model.layers(n_features)) > 1 and n_features > MOST_NETWORK_INPUTS:
+            raise InputError(f"A network takes at most {MOST_NETWORK_INPUTS} features; this task has {n_features:,}.")
+        self.before = {name: _variable(name, each, model, n_features) for name, each in learner.variables.items()}
+        with _watched(rule):
+            self.after = every_path(self._update)
+        if not self.directions and self.after["w"].origin == self.before["w"].origin:
+            raise InputError(f"The rule {rule.name} never changes w. Return dw, or set state.w.")
+
+    def _update(self) -> Mapping[str, Symbol]:
+        after, directions = self.learner.update(self.transitions, self.before)
+        self.directions = max(self.directions, directions)
+        return {name: symbol(value).copy() for name, value in after.items()}
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the NumPy calls that were made, and of where the state starts."""
+        starts = {name: each.start for name, each in self.learner.variables.items()}
+        return digest(
+            [
+                (name, each.ndim, starts[name] if isinstance(starts[name], str) else float(starts[name]), each.origin)
+                for name, each in sorted(self.after.items())
+            ]
+        )
+
+    def _leaves(self, name: str) -> tuple[Node, ...]:
+        return tuple(part.node for part in self.before[name].array.parts)
+
+    @cached_property
+    def successors(self) -> dict[Node, Node]:
+        found: dict[Node, Node] = {}
+        for name, after in self.after.items():
+            _, _, (leaves, values) = arrays.aligned([self.before[name].array, after.array])
+            if tuple(leaves) != self._leaves(name):
+                values = arrays.split(after.array, [each.shape for each in self._leaves(name)])
+            found |= zip(self._leaves(name), values)
+        if len(ordered(found.values())) > MOST_NODES:
+            raise InputError(
+                f"The rule {self.learner.rule.name} takes over {MOST_NODES:,} operations a step here, which is too much "
+                "code to compile. Work on whole vectors, not element by element, or use fewer actions."
+            )
+        return found
+
+    @property
+    def uses_ratio(self) -> bool:
+        read = feeding(self.successors, self.successors)
+        return any(isinstance(each.value, Field) and each.value.name == "rho" for each in read)
+
+    def _observations(self) -> list[Node]:
+        """Both estimates, and then the behavior's action and its probability."""
+        setup, transitions = self.learner.setup, self.transitions
+        probes = [transitions.features("x", "probe", action) for action in range(transitions.n_actions)]
+        values = [setup.model.value(self.before[name], probes[0]) for name in ("w", setup.reported)]
+        if setup.behavior:
+            chances = setup.behavior([setup.model.value(self.before["w"], each) for each in probes])
+            draw = Symbol.of(leaf(ActionDraw()), "action")
+            action = sum(np.where(edge <= draw, 1.0, 0.0) for edge in accumulate(chances[:-1]))
+            values += [action, sum(np.where(action == each, p, 0.0) for each, p in enumerate(chances))]
+        roots = [symbol(each).array.node for each in values]
+        # Apart, so that the behavior's comparisons leave the estimates free to be regrouped.
+        return observed(roots[:2]) + observed(roots[2:])
+
+    def program(self) -> Program:
+        learner, setup = self.learner, self.learner.setup
+        wanted = [*self._leaves("w"), *self._leaves(setup.reported)]
+        wanted += self._leaves("h") if self.after["h"].origin != self.before["h"].origin else ()
+        from_zero_up = [name for name, each in learner.variables.items() if self._starts_nonnegative(each)]
+        optimized = Optimized(self.successors, wanted, [each for name in from_zero_up for each in self._leaves(name)])
+        idle = None if setup.behavior else self._idle(optimized)
+        estimate, reported_estimate, *behavior = observations = self._observations()
+        nodes = tuple(ordered([*optimized.update.roots, *observations, *(idle.roots if idle else ())]))
+        verify(nodes)
+        kept = [name for name in learner.variables if set(self._leaves(name)) & set(optimized.variables)]
+        return Program(
+            nodes=nodes,
+            update=optimized.update,
+            idle_update=idle,
+            estimate=estimate,
+            reported_estimate=reported_estimate,
+            behavior=Behavior(*behavior) if behavior else None,
+            variables={name: learner.variables[name] for name in kept},
+            leaves={name: self._leaves(name) for name in kept},
+            reported=setup.reported,
+            n_features=self.transitions.n_features,
+            n_actions=self.transitions.n_actions,
+            buffer=setup.buffer,
+            model=setup.model,
+            learns=learner.rule.learns,
+        )
+
+    @staticmethod
+    def _starts_nonnegative(variable: Variable) -> bool:
+        return not isinstance(variable.start, str) and variable.start >= 0
+
+    @staticmethod
+    def _idle(optimized: Optimized) -> Update | None:
+        idle = optimized.specialized({leaf(Field(name, 0)): ZERO for name in ("rho", "pi")})
+        share = 0.5  # of the features that are active, for want of the task
+        return idle if idle and idle.work(share) < 0.75 * optimized.update.work(share) else None

@@ -1,0 +1,171 @@
+"""The manifest: the latest sweep, the order of the tables, and which stored rows are current."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from fastgtd.algorithms.registry import Learns
+from fastgtd.digests import digest
+from fastgtd.errors import InputError
+from fastgtd.store import schema
+from fastgtd.store.headers import Recording
+from fastgtd.store.identity import RECORDING, Current, Record
+from fastgtd.store.parts import Part
+from fastgtd.store.seeds import edges_of
+
+NAME = "manifest.json"
+STEP_SIZES = ("alpha", "beta", "eta")
+
+
+def _distinct(*lists: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(name for each in lists for name in each))
+
+
+class Sweep(Record):
+    """As its file gave it. An object given from Python stands as its name."""
+
+    steps: int
+    seeds: dict[str, int] | list[int]
+    checkpoints: int | None
+    measure_every: int | None
+    threshold: float | None  # None if the manifest was lost and the parts do not say
+    keep: list[str]
+    errors: list[str]
+    task: list[dict[str, Any]]
+    algorithm: list[dict[str, Any]]
+
+    @property
+    def recording(self) -> Recording:
+        return Recording(checkpoints=self.checkpoints, errors=self.errors, keep=self.keep)
+
+
+class Order(Record):
+    """Of the tables' rows and columns."""
+
+    task: list[str]
+    algorithm: list[str]
+    parameters: list[str]
+    task_parameters: list[str]
+    rule_parameters: list[str]
+
+    def followed_by(self, other: Self) -> Self:
+        return self.model_copy(update={name: _distinct(names, getattr(other, name)) for name, names in self})
+
+
+class PlannedGroup(Record):
+    task: str
+    algorithm: str
+    config_ids: str  # with spaces between
+
+
+class Planned(Record):
+    """The runs of the latest sweep, for `status`."""
+
+    seeds: list[int]  # as edges
+    shards: int
+    groups: list[PlannedGroup]
+
+
+class Manifest(Record):
+    format_version: int = schema.FORMAT_VERSION
+    sweep: Sweep
+    provenance: dict[str, str]
+    order: Order
+    learns: dict[str, Learns]
+    current: Current
+    plan: Planned
+
+    def encoded(self) -> bytes:
+        content = self.model_dump(mode="json")
+        return json.dumps(content | {"checksum": digest(content)}, indent=1).encode()
+
+    @classmethod
+    def decoded(cls, content: dict[str, Any]) -> Self:
+        """Raises ValueError if it is damaged."""
+        if content.pop("checksum", None) != digest(content):
+            raise ValueError("its checksum is wrong")
+        return cls.model_validate(content)
+
+    def after(self, old: "Manifest") -> Self:
+        """This one, remembering what `old` knew of names that this does not use."""
+        order, current = self.order.followed_by(old.order), Current.latest([old.current, self.current])
+        return self.model_copy(update={"order": order, "learns": old.learns | self.learns, "current": current})
+
+    def covering(self, parts: Sequence[Part]) -> Self:
+        """This one, knowing of every part. Another process may have added some that it has not heard of."""
+        return self.after(rebuilt(parts)) if parts else self
+
+    def require_same_recording(self, old: "Manifest", directory: Path) -> None:
+        if self.current.fingerprints[RECORDING] == old.current.fingerprints[RECORDING]:
+            return
+        ours, theirs = dict(self.sweep.recording), dict(old.sweep.recording)
+        key = next((key for key in ours if ours[key] != theirs[key]), "checkpoints")
+        stored = f"{key} = {json.dumps(theirs[key])}" if theirs[key] else f"no `{key}`"
+        raise InputError(
+            f"{directory} holds a sweep with {stored if ours != theirs else 'other checkpoints'}, and rows recorded "
+            f"differently cannot be mixed. Set `{key}` back, or choose another directory."
+        )
+
+
+def order_of(groups: Sequence[tuple[str, str, Iterable[str], Iterable[str], Iterable[str]]]) -> Order:
+    """From each group's task and algorithm, and the names of the task's, the algorithm's and the rule's parameters."""
+    tasks, algorithms, of_tasks, of_algorithms, of_rules = zip(*groups)
+    return Order(
+        task=_distinct(tasks),
+        algorithm=_distinct(algorithms),
+        parameters=_distinct(*of_tasks, STEP_SIZES, *of_algorithms),
+        task_parameters=_distinct(*of_tasks),
+        rule_parameters=_distinct(*of_rules),
+    )
+
+
+def rebuilt(parts: Sequence[Part]) -> Manifest:
+    """From the parts alone. Where they hold several versions of something, the one computed last is current."""
+    newest_last = sorted(parts, key=lambda part: (part.header.context.started, part.name))
+    current = Current.latest(part.header.as_current for part in newest_last)
+    # Each sweep puts its own names first.
+    listed = sorted(
+        sorted(parts, key=lambda p: p.header.context.places), key=lambda p: p.header.context.started, reverse=True
+    )
+    headers, latest = [part.header for part in listed], newest_last[-1].header
+    order = order_of(
+        [
+            (h.claims.task.label, h.claims.rule.label, h.claims.task.values, h.context.parameters, h.claims.rule.own)
+            for h in headers
+        ]
+    )
+    last_sweep = [part for part in listed if part.header.context.started == latest.context.started]
+    groups: dict[tuple[str, str], dict[str, None]] = {}
+    for part in last_sweep:
+        groups.setdefault((part.header.timing.task, part.header.timing.algorithm), {}).update(dict.fromkeys(part.ids))
+    spans = {tuple(part.header.seeds): part for part in last_sweep}
+    seeds = edges_of(np.unique(np.concatenate([part.seeds for part in spans.values()]))).tolist()
+    measured = [name for name in schema.ERRORS if any(f"run.final_{name}" in each.shapes for each in headers)]
+    sweep = Sweep(
+        steps=latest.claims.task.steps,
+        seeds={"start": seeds[0], "stop": seeds[-1]},
+        threshold=latest.context.threshold,
+        measure_every=latest.context.measure_every,
+        **dict(latest.context.recording or Recording(errors=measured)),
+        # The parts do not say which of these were built in.
+        task=[{"name": "?", "label": name} for name in order.task],
+        algorithm=[{"name": "?", "label": name} for name in order.algorithm],
+    )
+    planned = [
+        PlannedGroup(task=task, algorithm=rule, config_ids=" ".join(ids)) for (task, rule), ids in groups.items()
+    ]
+    return Manifest(
+        sweep=sweep,
+        provenance={
+            "versions": latest.timing.versions,
+            "device": latest.timing.device,
+            "manifest": "rebuilt from the parts",
+        },
+        order=order,
+        learns={part.header.claims.rule.label: part.header.claims.rule.learns for part in newest_last},
+        current=current,
+        plan=Planned(seeds=seeds, shards=1, groups=planned),
+    )

@@ -1,0 +1,78 @@
+"""The columns of the four tables. Each table but `timings` starts with the keys of its setting."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fastgtd.theory import ERRORS
+
+FORMAT_VERSION = 2
+TABLES = ("runs", "summary", "curves", "timings")
+IDENTITY = ("config_id", "task", "algorithm")
+# Always there, and null where a setting does not measure them.
+USUAL_ERRORS = ERRORS[:2]
+# What a summary gives the mean, standard error and median of.
+SCORES = (*(f"{when}_{error}" for when in ("final", "mean") for error in ERRORS), "greedy_value")
+RADII = ("expected_radius", "mean_square_radius")
+RUN_COLUMNS = {
+    "seed": pa.int64(),
+    "diverged": pa.bool_(),
+    "diverged_at": pa.int64(),
+    "soft_diverged": pa.bool_(),
+    **dict.fromkeys(("growth_rate", "peak_value", "max_abs_weight", *SCORES, "optimal_value", *RADII), pa.float64()),
+    **dict.fromkeys(("weights", *(f"curve_{error}" for error in ERRORS)), pa.list_(pa.float64())),
+}
+SUMMARY_COLUMNS = {
+    "n_runs": pa.int64(),
+    "n_diverged": pa.int64(),
+    **dict.fromkeys(
+        (
+            "divergence_rate",
+            "divergence_low",
+            "divergence_high",
+            "soft_divergence_rate",
+            "median_diverged_at",
+            *(f"{score}_{statistic}" for score in SCORES for statistic in ("mean", "se", "median")),
+        ),
+        pa.float64(),
+    ),
+}
+CURVE_COLUMNS = {
+    "step": pa.int64(),
+    "n_runs": pa.int64(),
+    "divergence_rate": pa.float64(),
+    **{f"{error}_{statistic}": pa.float64() for error in ERRORS for statistic in ("mean", "se")},
+}
+TIMING_COLUMNS = {
+    **dict.fromkeys(("task", "algorithm"), pa.string()),
+    **dict.fromkeys(("runs", "updates"), pa.int64()),
+    **dict.fromkeys(("seconds", "compile_seconds", "updates_per_second"), pa.float64()),
+    "layout": pa.string(),
+    "lanes": pa.int64(),
+    **dict.fromkeys(("device", "processor", "versions"), pa.string()),
+}
+MEASURED = {name for name, kind in (RUN_COLUMNS | SUMMARY_COLUMNS | CURVE_COLUMNS).items() if kind != pa.int64()} | {
+    "seed"
+}
+RESERVED = {*IDENTITY, "steps", "learns", *RUN_COLUMNS, *SUMMARY_COLUMNS, *CURVE_COLUMNS}
+
+
+def typed(columns: Mapping[str, Any], types: Mapping[str, pa.DataType]) -> dict[str, pa.Array]:
+    """`columns` in the order and types of `types`. NaN becomes null, so that no table holds one."""
+    return {name: _typed(columns[name], kind) for name, kind in types.items() if name in columns}
+
+
+def _typed(column: Any, kind: pa.DataType) -> pa.Array:
+    if isinstance(column, pa.Array):
+        return column
+    is_float = isinstance(column, np.ndarray) and column.dtype.kind == "f"
+    return pa.array(column, kind, mask=np.isnan(column) if is_float else None)
+
+
+def key_column(value: Any, length: int) -> pa.Array:
+    """A parameter's column. Lists of numbers stay lists, and anything stranger becomes text."""
+    if isinstance(value, list) and all(isinstance(each, int | float) for each in value):
+        return pa.repeat(pa.scalar(value, pa.list_(pa.float64())), length)
+    return pa.repeat(value if isinstance(value, str | int | float) else repr(value), length)

@@ -1,0 +1,168 @@
+"""Compute one unit of work."""
+
+import math
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from importlib.metadata import version
+
+import numpy as np
+import pyarrow as pa
+
+import fastgtd
+from fastgtd.devices import find_device
+from fastgtd.devices.base import Workload
+from fastgtd.digests import digest, source_digest
+from fastgtd.engine import outcomes, simulate
+from fastgtd.engine.simulation import Simulation, Snapshot
+from fastgtd.evaluation.exact import ExactEvaluation
+from fastgtd.experience.finite import FiniteSource
+from fastgtd.learning.configure import Setting
+from fastgtd.store import schema
+from fastgtd.store.headers import Header, Timing
+from fastgtd.store.parts import Part
+from fastgtd.store.seeds import edges_of
+from fastgtd.store.unfinished import Progress, Unfinished
+from fastgtd.sweep.plan import Group
+from fastgtd.sweep.units import Unit
+from fastgtd.tasks import Task, TaskFamily
+from fastgtd.theory.affine import AffineRule, or_none, spectral_radius
+from fastgtd.theory.expected import expected_start
+from fastgtd.theory.greedy import greedy_values
+from fastgtd.theory.moments import SecondMoments
+
+Report = Callable[[int], None]
+
+
+@cache
+def versions() -> str:
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("numba", "llvmlite", "numpy", "scipy", "pyarrow"))
+    return f"fastgtd {fastgtd.__version__}, Python {sys.version.split()[0]}, {libraries}"
+
+
+def start(unit: Unit, tasks: list[Task]) -> Simulation:
+    """The unit's runs, before their first step."""
+    group, device, program = unit.group, find_device(unit.device), unit.group.program
+    source = FiniteSource(tasks, program.learns, group.case.prototype)
+    layout = replace(device.layout(Workload(program, source.profile, group.schedule, *unit.whole)), shared=unit.shared)
+    initial = {}
+    if group.variant.expected:
+        rules = [AffineRule(group.variant.program, task) for task in tasks]
+        starts = [[expected_start(rule, setting) for rule in rules] for setting in group.settings()]
+        initial = {name: np.array([[each[name] for each in row] for row in starts]) for name in starts[0][0]}
+    evaluation = ExactEvaluation(source, group.schedule, group.errors)
+    return simulate(
+        program, source, evaluation, group.values(), unit.seeds, device=device, layout=layout, initial=initial
+    )
+
+
+def compute(unit: Unit, report: Report = lambda _: None, seconds: float = math.inf) -> Part | Unfinished:
+    """After about `seconds`, gives the state from which it can go on."""
+    started, group, source, tasks = time.perf_counter(), unit.group, unit.group.case.source, unit.tasks()
+    draws = []
+    if isinstance(source, TaskFamily) and not source.is_builtin:
+        draws = [source.fingerprint_of(seed, task) for seed, task in zip(unit.seeds.tolist(), tasks)]
+    runs, seeds = start(unit, tasks), edges_of(unit.seeds).tolist()
+    started += runs.compile_seconds
+
+    signature = digest(source_digest(), group.program.key, draws, group.claims.recording)
+    if (begun := unit.unfinished and unit.unfinished.loaded()) and begun.progress.signature == signature:
+        assert isinstance(begun.arrays, dict)
+        runs.restore(Snapshot(begun.progress.step, **begun.arrays))
+        started -= begun.progress.seconds
+    runs.finish(unit.seconds / unit.runs / group.schedule.steps, report, seconds)
+    if not runs.is_finished:
+        arrays = runs.snapshot()._asdict()
+        spent = time.perf_counter() - started
+        return Unfinished(
+            Progress(ids=group.ids, seeds=seeds, signature=signature, step=arrays.pop("now"), seconds=spent), arrays
+        )
+
+    arrays = _arrays(runs, group, tasks, report)
+    spent = time.perf_counter() - started
+    timing = Timing(
+        task=group.case.name,
+        algorithm=group.algorithm,
+        runs=unit.runs,
+        updates=runs.updates,
+        seconds=spent,
+        compile_seconds=runs.compile_seconds,
+        updates_per_second=runs.updates / spent,
+        layout=runs.plan.name,
+        lanes=runs.plan.layout.lanes,
+        device=runs.device.name,
+        processor=runs.device.processor(),
+        versions=versions(),
+    )
+    header = Header(
+        format_version=schema.FORMAT_VERSION,
+        claims=group.claims,
+        context=unit.context,
+        seeds=seeds,
+        draws=draws,
+        checkpoints=group.schedule.checkpoints.tolist(),
+        shapes={name: list(array.shape) for name, array in arrays.items()},
+        timing=timing,
+    )
+    return Part(header, _keys(group), arrays)
+
+
+def _arrays(runs: Simulation, group: Group, tasks: list[Task], report: Report) -> dict[str, np.ndarray]:
+    columns = outcomes.run_columns(runs)
+    if "weights" in group.keep:
+        columns["weights"] = outcomes.final_variable(runs, group.program.reported)
+    if "curves" in group.keep:
+        columns |= {f"curve_{name}": curves for name, curves in outcomes.run_curves(runs).items()}
+    shape = runs.n_settings, runs.n_seeds
+    columns = {name: column.reshape(*shape, *column.shape[1:]) for name, column in columns.items()}
+    if group.program.learns == "optimal_values":
+        columns |= _control_columns(runs, tasks, columns["diverged_at"] >= 0)
+    if "stability" in group.keep:
+        radii = np.array([_radii(group, task, report) for task in tasks]).transpose(2, 1, 0)
+        columns |= {name: np.broadcast_to(each, shape) for name, each in zip(schema.RADII, radii)}
+    arrays = {f"run.{name}": column for name, column in columns.items()}
+    return arrays | {f"curve.{name}": column for name, column in outcomes.curve_moments(runs).items()}
+
+
+def _keys(group: Group) -> pa.Table:
+    case, variant = group.case, group.variant
+    fixed = {
+        "task": case.name,
+        "algorithm": group.algorithm,
+        **case.values,
+        **variant.record.switches,
+        "steps": case.steps,
+    }
+    keys = {name: schema.key_column(value, len(group.ids)) for name, value in fixed.items() if value is not None}
+    keys |= schema.typed(variant.columns, dict.fromkeys(variant.columns, pa.float64()))
+    return pa.table({"config_id": pa.array(group.ids, pa.string()), **keys})
+
+
+def _control_columns(runs: Simulation, tasks: list[Task], diverged: np.ndarray) -> dict[str, np.ndarray]:
+    program = runs.plan.program
+    weights = runs.variable(program.reported).reshape(*diverged.shape, -1)
+    greedy, optimal = np.full(diverged.shape, -np.inf), np.empty(diverged.shape)
+    for task, seeds in zip(tasks, np.split(np.arange(diverged.shape[1]), len(tasks))):
+        alive = ~diverged & np.isin(np.arange(diverged.shape[1]), seeds)
+        greedy[alive] = greedy_values(program, task.with_actions, weights[alive])
+        optimal[:, seeds] = task.dynamics.start @ task.dynamics.optimal.state_values[0].values
+    return {"greedy_value": greedy, "optimal_value": optimal}
+
+
+def _radii(group: Group, task: Task, report: Report) -> np.ndarray:
+    """For each setting, the largest radii over the task's policies; NaN where the theory has none."""
+
+    @cache
+    def rules() -> list[AffineRule]:
+        return [AffineRule(group.variant.program, task, policy) for policy in range(task.n_policies)]
+
+    def both(values: Setting) -> list[float | None]:
+        report(0)
+        return [
+            or_none(lambda: max(spectral_radius(rule.expected(values, rule.visible)[:, :-1]) for rule in rules())),
+            or_none(lambda: max(SecondMoments(rule, values).radius for rule in rules())),
+        ]
+
+    return np.array([both(values) for values in group.settings()], dtype=float)

@@ -1,0 +1,23 @@
+"""The version of the engine's meaning: each fix that changed numbers, and the rows that it affects.
+
+A revision's name goes into the fingerprint of whatever it affects, which retires those stored rows and no others.
+Never edit or remove an entry. A change that only moves the last bits, such as tuning, needs none.
+"""
+
+from collections.abc import Callable, Mapping
+
+from fastgtd.algorithms import Rule
+from fastgtd.algorithms.parameters import Value
+from fastgtd.tasks import Task
+
+# Such as a change to the sampler.
+OF_EVERYTHING: list[str] = []
+OF_TASKS: dict[str, Callable[[Task], bool]] = {
+    "one policy rests where it is not active": lambda task: task.n_policies == 1 and not task.dynamics.active.all(),
+}
+# These are given the rule and its switches.
+OF_RULES: dict[str, Callable[[Rule, Mapping[str, Value]], bool]] = {
+    "a second sample comes from the replayed state": lambda rule, switches: (
+        rule.is_builtin and rule.name == "residual_gradient_double" and switches.get("buffer", 0) not in (0, 1)
+    ),
+}

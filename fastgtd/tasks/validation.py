@@ -1,0 +1,125 @@
+"""Turn a user's arrays into a task's, or say what is wrong with them."""
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from fastgtd.errors import InputError
+from fastgtd.tasks.dynamics import Outcomes
+
+MOST_STATES = MOST_FEATURES = 1_000_000
+MOST_OUTCOMES = 20_000_000
+MOST_FEATURE_ENTRIES = 200_000_000
+# Wide enough for probabilities that were saved in single precision.
+SUM_TOLERANCE = 1e-6
+# Rows of features: a NumPy array, or SciPy's compressed sparse rows.
+Rows = Any
+
+
+def require_size(states: int = 0, outcomes: int = 0, features: int = 0, feature_entries: int = 0) -> None:
+    for what, size, limit in (
+        ("states", states, MOST_STATES),
+        ("outcomes", outcomes, MOST_OUTCOMES),
+        ("features", features, MOST_FEATURES),
+        ("stored feature values", feature_entries, MOST_FEATURE_ENTRIES),
+    ):
+        if size > limit:
+            raise InputError(f"This task would have {size:,} {what}, and the limit is {limit:,}. Make it smaller.")
+
+
+def numbers(name: str, value: Any, *shapes: tuple[int, ...]) -> np.ndarray:
+    """A copy of `value` as finite floats, in one of `shapes` if any are given."""
+    try:
+        array = np.array(value, dtype=float) + 0.0
+    except (TypeError, ValueError):
+        raise InputError(f"`{name}` must be numbers, in rows of equal length.") from None
+    if shapes and array.shape not in shapes:
+        wanted = " or ".join(str(shape) if shape else "one number" for shape in shapes)
+        raise InputError(f"`{name}` has shape {array.shape}, where this task needs {wanted}.")
+    if not np.isfinite(array).all():
+        raise InputError(f"`{name}` holds a NaN or an infinity. Replace it with a finite number.")
+    return np.asarray(array)
+
+
+def within(name: str, array: np.ndarray, low: float, high: float) -> np.ndarray:
+    outside = array[(array < low) | (array > high)]
+    if outside.size:
+        raise InputError(f"`{name}` holds {outside[0]:g}, where it must lie between {low:g} and {high:g}.")
+    return array
+
+
+def require_unit_sums(name: str, totals: np.ndarray, axes: tuple[str, ...]) -> None:
+    wrong = abs(totals - 1) > SUM_TOLERANCE
+    if wrong.any():
+        index = np.unravel_index(np.argmax(wrong), totals.shape)
+        place = " and ".join(f"{axis} {at}" for axis, at in zip(axes[len(axes) - totals.ndim :], index))
+        raise InputError(
+            f"The probabilities of `{name}`{' for ' * bool(place)}{place} sum to {totals[index]:.7g}. "
+            "Make them sum to 1."
+        )
+
+
+def probabilities(name: str, value: Any, *shapes: tuple[int, ...]) -> np.ndarray:
+    array = within(name, numbers(name, value, *shapes), 0, np.inf)
+    totals = array.sum(axis=-1, keepdims=True)
+    require_unit_sums(name, totals[..., 0], ("policy", "state"))
+    # Rows that are already right to rounding keep their bits, so that a task rebuilt from its own arrays is itself.
+    return array / np.where(abs(totals - 1) > 1e-14, totals, 1)
+
+
+def listed_outcomes(transitions: Any) -> tuple[Outcomes, tuple[int, int]]:
+    """The outcomes in `transitions`, and the numbers of states and actions."""
+    if isinstance(transitions, Outcomes):
+        state, action, next_state = (np.asarray(transitions[i], dtype=np.int64) for i in (0, 1, 3))
+        shape = int(max(state.max(), next_state.max())) + 1, int(action.max()) + 1
+        within("transitions", np.array([state.min(), action.min(), next_state.min()]), 0, np.inf)
+        probability = numbers("transitions", transitions.probability, state.shape)
+    else:
+        table = numbers("transitions", transitions)
+        if table.ndim != 3 or table.shape[0] != table.shape[2] or not table.size:
+            raise InputError(f"`transitions` has shape {table.shape}, and must be [states, actions, states].")
+        state, action, next_state = np.nonzero(table)
+        shape, probability = (table.shape[0], table.shape[1]), table[state, action, next_state]
+    require_size(states=shape[0], outcomes=max(len(state), shape[0] * shape[1]))
+    within("transitions", probability, 0, np.inf)
+    totals = np.bincount(state * shape[1] + action, probability, shape[0] * shape[1]).reshape(shape)
+    require_unit_sums("transitions", totals, ("state", "action"))
+    totals = np.where(abs(totals - 1) > 1e-14, totals, 1)
+    return Outcomes(state, action, probability / totals[state, action], next_state), shape
+
+
+def feature_rows(features: Any, n_states: int, n_actions: int) -> tuple[Rows, bool]:
+    """A row for each state, or each state and action; and which of the two it is.
+
+    The rows are sparse if there are many features and few active, however they were given.
+    """
+    if features is None:
+        features = sparse.eye_array(n_states)
+    if sparse.issparse(features):
+        rows = sparse.csr_array(features, dtype=float, copy=True)
+        rows.sum_duplicates()
+        rows.eliminate_zeros()
+        numbers("features", rows.data)
+        by_action = n_actions > 1 and rows.shape[0] == n_states * n_actions
+        shape = (n_states, n_actions, rows.shape[1]) if by_action else rows.shape
+    else:
+        rows = numbers("features", features)
+        shape, by_action = rows.shape, rows.ndim == 3
+    if shape[:-1] not in ((n_states,), (n_states, n_actions)) or not shape[-1]:
+        raise InputError(
+            f"`features` has shape {shape}, where this task needs ({n_states}, d) or ({n_states}, {n_actions}, d)."
+        )
+    rows = rows.reshape(-1, shape[-1])
+    active = most_active(rows)
+    is_sparse = shape[-1] > 32 and 8 * active <= shape[-1]
+    require_size(features=shape[-1], feature_entries=rows.shape[0] * (active if is_sparse else shape[-1]))
+    return sparse.csr_array(rows) if is_sparse else dense(rows), by_action
+
+
+def most_active(rows: Rows) -> int:
+    return max(1, int((rows != 0).sum(axis=1).max()))
+
+
+def dense(matrix: Rows) -> np.ndarray:
+    return matrix.toarray() if sparse.issparse(matrix) else matrix
