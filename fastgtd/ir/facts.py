@@ -97,7 +97,7 @@ class Facts:
     def __init__(
         self, updates: Sequence[Successors], wanted: Iterable[Node], nonnegative: Iterable[Node], large: float
     ) -> None:
-        self.successors, self._large, wanted = updates[0], large, list(wanted)
+        self.successors, wanted = updates[0], list(wanted)
         self.live = {each for update in updates for each in feeding(update, wanted) if is_state(each)}
         poisons = [Poison(update) for update in updates]
         # The variables that never recover from an infinity or a NaN.
@@ -114,12 +114,14 @@ class Facts:
 
         nonnegative = set(nonnegative)
         while True:
-            self.bounds = Ranges(large, self.fatal.__contains__, nonnegative)
             signs = Ranges(large, lambda _: False, nonnegative)
             falling = {each for each in nonnegative if any(signs(update[each]).low < 0 for update in updates)}
             if not falling:
                 break
             nonnegative -= falling
+        self.bounds = Ranges(large, self.fatal.__contains__, nonnegative)
+        # For work that skips the very elements through which a fatal value would do its harm.
+        self.bounds_from_state = Ranges(large, (self.sticky | finite).__contains__, nonnegative)
 
     @cached_property
     def _nodes(self) -> list[Node]:

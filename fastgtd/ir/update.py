@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from fastgtd.ir import operations as ops
 from fastgtd.ir.facts import Facts, Successors, feeding, is_state
+from fastgtd.ir.leaves import StateLeaf
 from fastgtd.ir.nodes import ZERO, Kind, Node, ordered
 from fastgtd.ir.regroup import Regrouping, Term, is_features, summed
 from fastgtd.ir.simplify import Simplifier
@@ -83,8 +84,10 @@ class Optimized:
         successors = {each: new[value] for each, value in written.items()}
 
         # At λ = 0, for one, a trace is written but never read.
-        live = feeding(successors, wanted)
-        self.variables = [each for each in written if each in live]
+        self.variables = list(wanted)
+        while len(live := _whole_variables(feeding(successors, self.variables), written)) > len(self.variables):
+            self.variables = live
+        self.variables = self._wanted = live
         successors = {each: successors[each] for each in self.variables}
         facts = self._facts([successors], LARGE)
         regrouping = Regrouping(successors.values(), facts)
@@ -118,10 +121,15 @@ class Optimized:
         # Where all features are 0, with the sums as they are.
         nothing = {arg: arg for each in elementwise for arg in each.args if not arg.is_array}
         nothing |= dict.fromkeys(filter(is_features, elementwise), ZERO)
-        general = update.successors(self.variables)
-        facts = self._facts([dict(zip(general, general)), general, self._update.successors(self.variables)], HUGE)
-        elsewhere = Simplifier(facts.bounds).graph(vectors.values(), nothing)
+        facts = self._facts([each.successors(self.variables) for each in (update, self._update)], HUGE)
+        elsewhere = Simplifier(facts.bounds_from_state).graph(vectors.values(), nothing)
         return Update(update.assignments, is_local=all(elsewhere[base] is target for target, base in vectors.items()))
+
+
+def _whole_variables(read: Iterable[Node], parts: Iterable[Node]) -> list[Node]:
+    """Every part of each variable that has a part among `read`."""
+    names = {each.value.name for each in read if isinstance(each.value, StateLeaf)}
+    return [each for each in parts if isinstance(each.value, StateLeaf) and each.value.name in names]
 
 
 def observed(roots: Sequence[Node]) -> list[Node]:

@@ -68,6 +68,9 @@ class Algorithm:
     @cached_property
     def parameters(self) -> dict[str, Parameter]:
         """All that this rule accepts, in the order of the tables' columns."""
+        return (_parameters if self.rule.is_builtin else _parameters.__wrapped__)(self)
+
+    def _accepted(self) -> dict[str, Parameter]:
         rule, directions = self.rule, self.outline.directions
         applied = [*DIRECTIONS.values()][:directions]
         sizes = [name for name in DIRECTIONS.values() if name in (*applied, *rule.parameters)]
@@ -165,6 +168,9 @@ def arithmetic(rule: Rule, switches: Mapping[str, Value], n_features: int, n_act
 def as_numpy(values: Mapping[str, Value]) -> dict[str, Scalar]:
     """NumPy's floats divide by zero as a kernel does, without raising."""
     return {name: np.float64(value) if isinstance(value, float) else value for name, value in values.items()}
+
+
+_parameters = lru_cache(maxsize=256)(Algorithm._accepted)
 
 
 @lru_cache(maxsize=64)

@@ -188,7 +188,7 @@ class Trace:
 
     def program(self) -> Program:
         learner, setup = self.learner, self.learner.setup
-        wanted = [*self._leaves("w"), *self._leaves(setup.reported)]
+        wanted = list(dict.fromkeys([*self._leaves("w"), *self._leaves(setup.reported)]))
         wanted += self._leaves("h") if self.after["h"].origin != self.before["h"].origin else ()
         from_zero_up = [name for name, each in learner.variables.items() if self._starts_nonnegative(each)]
         optimized = Optimized(self.successors, wanted, [each for name in from_zero_up for each in self._leaves(name)])
