@@ -7,7 +7,7 @@ run: .venv/with-plot
 	$(BIN)/fastgtd run baird
 
 test: .venv/with-test
-	$(BIN)/pytest -q -n auto --maxprocesses 8 -m "not ptx"
+	$(BIN)/pytest -q -n auto --maxprocesses 8 -m "not ptx and not thorough"
 
 lint: .venv/with-test
 	$(BIN)/ruff check .

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+
 
 def digest_bytes(pieces: Iterable[bytes], size: int = 16) -> str:
     state = hashlib.blake2b(digest_size=size)
@@ -17,6 +19,12 @@ def digest_bytes(pieces: Iterable[bytes], size: int = 16) -> str:
 def digest(*content: object, size: int = 8) -> str:
     """Of numbers, text, and lists and dicts of them."""
     return digest_bytes([json.dumps(content, default=repr).encode()], size)
+
+
+def digest_rows(prefix: str, table: np.ndarray) -> list[str]:
+    start, content, size = prefix.encode(), table.tobytes(), table[0].nbytes
+    rows = (content[row * size : (row + 1) * size] for row in range(len(table)))
+    return [hashlib.blake2b(start + row, digest_size=8).hexdigest() for row in rows]
 
 
 @cache

@@ -105,7 +105,7 @@ def file_of(function: Callable[..., Any]) -> str:
 
 def quoted_line(filename: str, number: int) -> str:
     linecache.checkcache(filename)
-    return f"{filename}, line {number}:\n    {linecache.getline(filename, number).strip()}"
+    return f"{filename}, line {number}:\n    {linecache.getline(filename, number).strip()}".rstrip()
 
 
 def blame(error: BaseException, filename: str) -> str:

@@ -10,7 +10,7 @@ import fastgtd
 from fastgtd.experience.alias import alias_table
 
 MASK = 2**64 - 1
-STREAMS = ["transition", "start", "second", "buffer", "action", "weights"]
+STREAMS = ["transition", "start", "second", "buffer", "action", "weights", "rule", "second action"]
 
 
 def splitmix(state):
@@ -41,16 +41,18 @@ class Walk:
         sums = np.cumsum(self.dynamics.start[starts])
         self.state = starts[np.searchsorted(sums[:-1], host_uniform(seed, "start", 0))]
 
-    def outcome(self, t, stream="transition", action=None):
-        if (self.state, action) not in self.tables:
+    def outcome(self, t, stream="transition", action=None, leaving=None):
+        """From the walk's own state, or from the state `leaving`."""
+        leaving = self.state if leaving is None else leaving
+        if (leaving, action) not in self.tables:
             state, actions, probability, _ = self.dynamics.outcomes
             weight = self.dynamics.behavior[state, actions] if action is None else actions == action
-            options = np.flatnonzero((state == self.state) & (weight > 0))
-            self.tables[self.state, action] = (
+            options = np.flatnonzero((state == leaving) & (weight > 0))
+            self.tables[leaving, action] = (
                 options,
                 *alias_table((weight * probability)[options], np.array([len(options)])),
             )
-        options, threshold, alias = self.tables[self.state, action]
+        options, threshold, alias = self.tables[leaving, action]
         column, remainder = divmod((wyrand(self.seed, stream, t) >> 32) * len(options), 2**32)
         return options[column if remainder < threshold[column] else alias[column]]
 
@@ -246,6 +248,7 @@ def run(task, name, seed, steps, threshold=1e6, learns="state_values", **paramet
             x_next=dynamics.targets[policy, after] @ features[after] if by_action else features[after, 0],
             rows=features[state],
             next_rows=features[after],
+            state=state,
             action=action,
             reward=dynamics.reward[policy, outcome],
             gamma=dynamics.discount[policy, outcome],
@@ -274,12 +277,14 @@ def run(task, name, seed, steps, threshold=1e6, learns="state_values", **paramet
             chances = epsilon / task.n_actions + (1 - epsilon) * greedy(features[walk.state], learners[0].w)
             action = int((np.cumsum(chances)[:-1] <= (wyrand(seed, "action", t) >> 11) / 2**53).sum())
             b = chances[action]
-        outcome, second = walk.outcome(t, action=action), walk.outcome(t, "second")
+        outcome = walk.outcome(t, action=action)
         back = wyrand(seed, "buffer", t) * min(t + 1, parameters.get("buffer", 0)) >> 64
         for policy, (learner, history) in enumerate(zip(learners, histories)):
             history.append(seen(outcome, policy, b))
-            if dynamics.active[policy, walk.state] or parameters.get("n", 1) > 1:
-                learner.learn(t, history[: len(history) - back], seen(second, policy))
+            # All that an update reads belongs to the transition that it learns from, replayed or not.
+            replayed = history[: len(history) - back]
+            if dynamics.active[policy, replayed[-1].state] or parameters.get("n", 1) > 1:
+                learner.learn(t, replayed, seen(walk.outcome(t, "second", leaving=replayed[-1].state), policy))
         walk.state = dynamics.outcomes.next_state[outcome]
         if (t + 1) % 64 == 0 or t + 1 == steps:
             checks[t + 1] = magnitude()

@@ -138,8 +138,10 @@ class Line:
         plans = list(entry_plans(spec.changed(**entries)))
         ids: dict[Any, str] = {}
         for group in (group for plan in plans for group in plan.groups):
-            columns = {name: [value] for name, value in (group.case.values | {"steps": group.case.steps}).items()}
-            columns = columns if self.owner == "task" else group.claims.rule.switches | group.variant.columns
+            of_task = {**group.case.values, "steps": group.case.steps}
+            columns: dict[str, Any] = (
+                of_task if self.owner == "task" else {**group.claims.rule.switches, **group.variant.columns}
+            )
             name = over if over in columns else over.lower().replace("lambda", "lam")
             ids |= zip(np.broadcast_to(columns[name], len(group.ids)).tolist(), group.ids)
         return plans, [ids[value] for value in self.search.untried]

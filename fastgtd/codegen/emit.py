@@ -20,7 +20,7 @@ class Chunk(Expressions):
         """
         self._into, self._only_where = into or self.workspace.slots, only_where
         assignments = [
-            each if self._scatters(each) else Assignment(each.target, summed(each.terms, each.base))
+            each if self._scatters(each, update.is_local) else Assignment(each.target, summed(each.terms, each.base))
             for each in update.assignments
         ]
         self.prepare([root for each in assignments for root in each.roots])
@@ -31,7 +31,7 @@ class Chunk(Expressions):
             self._rewrite({each.target: each.base for each in group}, shape, update.is_local)
         for target, base, terms in assignments:
             if not target.is_array:
-                self._store(target, *self.scalars([base]), Span())
+                self._store(target, self.scalars([base])[0], Span())
             for factor, features in terms:
                 self._scatter(target, factor, features)
 
@@ -40,10 +40,12 @@ class Chunk(Expressions):
             value = self._only_where.where(value, self.cells(target, span.row).load(span.position, span.width))
         self._into.at(self.place(target, span.row)).store(span.position, value, span.width)
 
-    def _scatters(self, assignment: Assignment) -> bool:
-        """A short vector that is being rewritten anyway takes its features in the same pass."""
+    def _scatters(self, assignment: Assignment, is_local: bool) -> bool:
+        """A short vector that is being rewritten anyway takes its features in the same pass, if that visits them all."""
         active, size = self.transitions.source.sparse_length, assignment.target.shape.size
-        return bool(active) and (assignment.base is assignment.target or self.plan.wide or size > 3 * active)
+        return bool(active) and (
+            assignment.base is assignment.target or is_local or self.plan.wide or size > 3 * active
+        )
 
     def _scatter(self, target: Node, factor: Node, features: Node) -> None:
         # LLVM would spend an instruction on a factor's sign, but folds a feature's into the product.
@@ -80,7 +82,8 @@ class Chunk(Expressions):
                     yield Span(position)
 
     def _rewrite_at(self, values: Mapping[Node, Node], span: Span, known: Known) -> None:
-        self._forget_state(known)
+        for each in list(filter(is_state, known)) if self.forget_loads() else ():
+            del known[each]
         roots = list(values.values())
         for number, (target, root) in enumerate(values.items()):
             (value,) = self.elements([root], span, known)
@@ -90,10 +93,3 @@ class Chunk(Expressions):
             ):
                 self.elements([target], span, known)
             self._store(target, value, span)
-
-    def _forget_state(self, known: Known) -> None:
-        """Loading the state again is cheaper than spilling it from registers."""
-        if (self.lanes > 1 or self.plan.wide) and not self.plan.layout.per_thread:
-            self.code.fence()
-            for each in list(filter(is_state, known)):
-                del known[each]

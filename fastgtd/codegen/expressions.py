@@ -40,10 +40,8 @@ class Workspace(NamedTuple):
 
 
 def lowered(op: Operation | None, *args: Value | None) -> Value:
-    assert op and op.lower
-    result = op.lower(*args)
-    assert result is not None
-    return result
+    assert op
+    return op.lowered(*args)
 
 
 class Expressions:
@@ -70,6 +68,12 @@ class Expressions:
 
     def cells(self, key: Node | str, row: Index | None = None) -> Cells:
         return self.workspace.slots.at(self.place(key, row))
+
+    def forget_loads(self) -> bool:
+        """Loading the state again is cheaper than spilling it from registers. Gives whether that applies here."""
+        if applies := (self.lanes > 1 or self.plan.wide) and not self.plan.layout.per_thread:
+            self.code.fence()
+        return applies
 
     # Loops
 
@@ -136,6 +140,8 @@ class Expressions:
             self._scalars |= zip(nodes, self._reduced(nodes, shape.length, None, later))
             return
         self.store_operands(nodes)
+        if shape.rows:
+            self.forget_loads()
         stores = [self._packed(each) if kind is Kind.PACK else self._allocated(each) for each in nodes]
         if kind is Kind.REDUCTION:
             for row in self.code.loop(shape.rows, unroll=self._unrolled_count(shape.rows)):
@@ -173,6 +179,8 @@ class Expressions:
         assert isinstance(node.value, tuple)
         if len(node.args) == 1 and node.args[0] in self._stored and node.args[0].shape == node.value[0]:
             return self._stored[node.args[0]]
+        if len(node.args) == self.lanes == 1 and node.args[0] in self._row_starts:
+            return Cells(self.transitions.tables["dense"].at(self._row_starts[node.args[0]][0]), 1)
         self.store_operands(node.args)
         cells, start = self._allocated(node), 0
         for arg, shape in zip(node.args, node.value):
@@ -186,14 +194,24 @@ class Expressions:
     # Sums
 
     def _reduce_rows(self, nodes: list[Node], shape: Shape, stores: list[Cells]) -> None:
-        for span in self.spans(shape.length):
-            totals = [Variable(self.code, 0.0, span.width * self.lanes) for _ in nodes]
+        for spans in self._span_groups(shape.length):
+            totals = [[Variable(self.code, 0.0, span.width * self.lanes) for _ in nodes] for span in spans]
             for row in self.rows(shape.rows):
-                known: Known = {}
-                for each, total in zip(nodes, totals):
-                    total.set(lowered(each.op, total.get(), *self.elements(each.args, span._replace(row=row), known)))
-            for cells, total in zip(stores, totals):
-                cells.store(span.position, total.get(), span.width)
+                for span, its_totals in zip(spans, totals):
+                    known: Known = {}
+                    for each, total in zip(nodes, its_totals):
+                        total.set(
+                            lowered(each.op, total.get(), *self.elements(each.args, span._replace(row=row), known))
+                        )
+            for span, its_totals in zip(spans, totals):
+                for cells, total in zip(stores, its_totals):
+                    cells.store(span.position, total.get(), span.width)
+
+    def _span_groups(self, length: int) -> Iterator[list[Span]]:
+        """A short row is taken whole, so that its sums overlap."""
+        if self.is_long(length) and self._has_features_in_lanes and 0 < length <= 2 * PARTS:
+            return iter([[Span(first, min(PARTS, length - first)) for first in range(0, length, PARTS)]])
+        return ([span] for span in self.spans(length)) if self.is_long(length) else iter([list(self.spans(length))])
 
     def _reduced(self, nodes: list[Node], length: int, row: Index | None, later: list[Node]) -> list[Value]:
         if not self.is_long(length):

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from fastgtd.codegen.block import Block, Stream
-from fastgtd.codegen.expressions import lowered
 from fastgtd.codegen.transitions import Drawn
 from fastgtd.ir import operations as ops
 from fastgtd.ir.assembler import Index, Value
@@ -71,6 +70,6 @@ def _choices(
         return [(None, None)] * len(transitions)
     states = block.transitions(chunk)
     states.probes = [block.plan.sampler.row(block.tables, each, side) for each in transitions]
-    draws = block.code.packed([lowered(ops.UNIFORM, random_bits(stream, use, t)) for stream in block.streams(chunk)])
+    draws = block.code.packed([ops.UNIFORM.lowered(random_bits(stream, use, t)) for stream in block.streams(chunk)])
     action, chance = block.chunk(chunk, states, inputs={leaf(ActionDraw()): draws}).scalars(behavior)
     return [(action.lane(lane).as_integer(), chance.lane(lane)) for lane in range(len(transitions))]

@@ -30,16 +30,22 @@ class Pack:
     def __init__(self, **dtypes: str) -> None:
         self.dtypes = dtypes
 
-    def write(self, sections: Mapping[str, ArrayLike]) -> np.ndarray:
-        arrays = [np.asarray(sections.get(name, ()), dtype) for name, dtype in self.dtypes.items()]
+    def write(self, sections: Mapping[str, ArrayLike], blank: Mapping[str, int] | None = None) -> np.ndarray:
+        """`blank` has the sizes of sections that are left as zeros, to be filled through `section`."""
+        arrays = {name: np.asarray(sections.get(name, ()), dtype) for name, dtype in self.dtypes.items()}
+        sizes = {name: each.size for name, each in arrays.items()} | dict(blank or {})
         starts = [rounded_up(2 * len(arrays), LINE)]
-        for array in arrays:
-            starts.append(starts[-1] + rounded_up(array.nbytes, 8 * LINE) // 8)
+        for name, array in arrays.items():
+            starts.append(starts[-1] + rounded_up(sizes[name] * array.itemsize, 8 * LINE) // 8)
         words = aligned(starts[-1], np.int64)
-        words[: 2 * len(arrays)] = starts[:-1] + [array.size for array in arrays]
-        for start, array in zip(starts, arrays):
+        words[: 2 * len(arrays)] = starts[:-1] + list(sizes.values())
+        for start, array in zip(starts, arrays.values()):
             words[start:].view(array.dtype)[: array.size].reshape(array.shape)[...] = array
         return words
+
+    def section(self, words: np.ndarray, name: str) -> np.ndarray:
+        index = list(self.dtypes).index(name)
+        return words[words[index] :].view(self.dtypes[name])[: words[len(self.dtypes) + index]]
 
     def read(self, words: Memory) -> dict[str, Memory]:
         sections = {}

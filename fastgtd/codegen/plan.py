@@ -5,7 +5,7 @@ Parameters' values, and the numbers of states and runs, are not among it.
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import TypeVar
 
@@ -24,6 +24,7 @@ MOST_UNROLLED_CODE = 12_000
 Key = TypeVar("Key")
 
 
+@lru_cache(maxsize=8)
 def is_wide(program: Program) -> bool:
     """Whether vectors are looped over, and summed in interleaved parts. It depends on the program alone."""
     arrays = sum(each.shape.size for each in program.state if each.is_array)
@@ -108,7 +109,7 @@ class KernelPlan:
     @cached_property
     def _slots(self) -> tuple[dict[Node | str, int], int, int]:
         unit, program = LINE if self.wide else 1, self.program
-        common: dict[Node | str, int] = {**self.monitor.statistics}
+        common: dict[Node | str, int] = dict(self.monitor.statistics.items())
         common |= dict.fromkeys(self.parameters.values(), 1)
         state = sorted(program.state, key=lambda each: not each.is_array)
         learned: dict[Node | str, int] = {each: self.row_stride(each) * (each.shape.rows or 1) for each in state}

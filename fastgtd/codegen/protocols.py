@@ -3,7 +3,7 @@
 Each is a frozen dataclass whose `repr` says all that its code depends on, since that names the compiled kernel.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
@@ -36,7 +36,7 @@ class SourceShape:
     idles: bool = False  # enough transitions have ρ = 0 to be worth telling apart
 
 
-class Sampler(Protocol):
+class Sampler(Hashable, Protocol):
     """A transition is known by one integer, whose meaning is the source's own. It must carry its state."""
 
     @property
@@ -57,7 +57,7 @@ class Sampler(Protocol):
         """One lane for each of `transitions`."""
 
 
-class Monitor(Protocol):
+class Monitor(Hashable, Protocol):
     @property
     def pack(self) -> Pack: ...
     @property

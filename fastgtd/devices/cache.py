@@ -24,7 +24,8 @@ from fastgtd.codegen.loop import SIGNATURE
 from fastgtd.digests import digest, digest_bytes, source_digest
 
 # A Numba dispatcher, and what it compiles.
-Dispatcher = Compiled = Any
+Dispatcher = Any
+Compiled = Any
 # Read on import, so that it describes the code that is loaded even if the files change later.
 TOOLCHAIN = digest(
     source_digest(),

@@ -1,6 +1,7 @@
 """`simulate`, the one way into the kernels."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 
 import numpy as np
 
@@ -13,6 +14,9 @@ from fastgtd.engine.start import initial_state
 from fastgtd.evaluation.exact import Evaluation
 from fastgtd.experience.source import Source
 from fastgtd.learning.program import Program
+
+# Many units of work share one.
+_plan = lru_cache(maxsize=8)(KernelPlan)
 
 
 def simulate(
@@ -35,6 +39,6 @@ def simulate(
     n_settings = max(map(len, settings.values()), default=1)
     layout = layout or device.layout(Workload(program, source.profile, schedule, n_settings, len(seeds)))
     transitions, truth = source.tables(program, layout), evaluation.tables(program, layout)
-    plan = KernelPlan(program, transitions.sampler, truth.monitor, layout)
+    plan = _plan(program, transitions.sampler, truth.monitor, layout)
     state = initial_state(plan, transitions, truth, schedule, settings, n_settings, seeds, initial or {})
     return Simulation(plan, device, schedule, transitions.words, truth.words, state)

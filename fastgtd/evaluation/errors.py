@@ -121,8 +121,9 @@ def _panel_times_weights(block: Block, chunk: Chunk, starts: list[Value], top: I
 
     def filled(column: Index) -> int:
         """How many rows can be other than 0 there."""
-        is_known = isinstance(column, int) and isinstance(top, int) and not plan.wide
-        return min(height, column - top + 1) if is_known else height  # type: ignore[return-value,type-var]
+        if plan.wide or not (isinstance(column, int) and isinstance(top, int)):
+            return height
+        return min(height, column - top + 1)
 
     totals = [Variable(code, entries(size, row), width * chunk.lanes) for row in range(0, filled(size), width)]
     weights = chunk.cells(program.leaves[program.reported][0])

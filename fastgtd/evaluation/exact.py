@@ -87,7 +87,7 @@ class ExactEvaluation:
         by_state = "rmsve" in self.errors and (not program.model.is_linear or sums_by_state(self.source.prototype))
         monitor, height = ProbeMonitor(self.errors, by_state), errors.panel_height(wide, layout)
         key = monitor, height, wide, self.source.learns
-        return self.source.remembered(key, lambda: self._tables(monitor, height, wide))
+        return self.source.remembered("evaluation", key, lambda: self._tables(monitor, height, wide))
 
     def _tables(self, monitor: ProbeMonitor, height: int, wide: bool) -> EvaluationTables:
         source = self.source

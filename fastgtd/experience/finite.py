@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import pairwise
 from threading import Lock
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -13,7 +14,9 @@ from scipy import sparse
 from fastgtd.algorithms.registry import Learns
 from fastgtd.codegen.layout import Layout, Place
 from fastgtd.codegen.packing import Pack, padded, rounded_up
+from fastgtd.codegen.plan import is_wide
 from fastgtd.codegen.protocols import FEATURE_TABLES, SourceShape, Tables
+from fastgtd.errors import InputError
 from fastgtd.experience.alias import UNIT, alias_table
 from fastgtd.experience.source import Profile, SourceTables, feature_tables, fields_read, sparse_length
 from fastgtd.ir.assembler import INT32, Index, Value
@@ -21,6 +24,7 @@ from fastgtd.ir.leaves import Side
 from fastgtd.learning.draws import Use, uniform
 from fastgtd.learning.program import Program
 from fastgtd.tasks import Task
+from fastgtd.tasks.registry import KEPT_BYTES
 from fastgtd.tasks.stream import Chain, chain_of
 from fastgtd.tasks.validation import Rows, most_active
 from fastgtd.theory.geometry import seen_by
@@ -38,6 +42,7 @@ LINKS = (
     "group",  # its own, or that of its state's first action
 )
 LINK, LINK_WORDS = {name: index for index, name in enumerate(LINKS)}, len(LINKS) // 2
+SIDES, SLAB = ("x", "next", "here"), 500_000
 T = TypeVar("T")
 
 
@@ -89,23 +94,46 @@ class FiniteSampler:
         fields = tables["outcomes"].at(LINK_WORDS + policy * self.field_stride)
         return fields.gather(transitions, self.fields.index(name))
 
-    def records(self, chain: Chain, first_outcome: int, first_group: int) -> tuple[np.ndarray, np.ndarray]:
-        """The outcomes of `chain` followed by its blank ones, and its groups."""
-        size, stride = len(chain.probability), self.record_words
-        first = (first_outcome + np.cumsum(chain.counts) - chain.counts) * stride
-        records = np.zeros((size + len(chain.start_row), stride))
-        links = records.view(np.uint32)
-        threshold, alias = alias_table(chain.probability, chain.counts)
-        links[:size, LINK["threshold"]], links[:size, LINK["alias"]] = threshold, (alias + first_outcome) * stride
-        links[:size, LINK["group"]] = first_group + chain.group
-        following = np.concatenate([chain.successor, chain.start_group])
-        links[:, LINK["first"]] = first_group + following if chain.is_chosen else first[following]
-        links[:, LINK["count"]] = chain.counts[following]
-        for side in ("x", "next", "here"):
-            links[:, LINK[side]] = np.concatenate([chain.rows(side), chain.start_row])
-        for column, name in enumerate(self.fields):
-            records[:size, LINK_WORDS + column :: self.field_stride] = chain.field(name).T
-        return records, np.column_stack([first, chain.counts])
+    def write(self, chain: Chain, records: np.ndarray, first_outcome: int, first_group: int) -> np.ndarray:
+        """Fills `records` with the outcomes of `chain` and then its blank ones, and gives its groups."""
+        stride, counts, ends = self.record_words, chain.counts, np.cumsum(chain.counts)
+        first = (first_outcome + ends - counts) * stride
+
+        def lead_to(links: np.ndarray, groups: np.ndarray) -> None:
+            links[:, LINK["first"]] = first_group + groups if chain.is_chosen else first[groups]
+            links[:, LINK["count"]] = counts[groups]
+
+        # In slabs of whole groups, so that a large task needs little memory besides its records.
+        cuts = [0, *np.searchsorted(ends, range(SLAB, ends[-1], SLAB)).tolist(), len(counts)]
+        for low, high in pairwise(sorted(set(cuts))):
+            start, stop = ends[low] - counts[low], ends[high - 1]
+            slab, links = chain.slab(start, stop), records[start:stop].view(np.uint32)
+            links[:, LINK["threshold"]], alias = alias_table(slab.probability, counts[low:high])
+            links[:, LINK["alias"]] = (first_outcome + start + alias) * stride
+            links[:, LINK["group"]] = first_group + slab.group
+            lead_to(links, slab.successor)
+            for side in SIDES:
+                links[:, LINK[side]] = slab.rows(side)
+            for column, name in enumerate(self.fields):
+                records[start:stop, LINK_WORDS + column :: self.field_stride] = slab.field(name).T
+        blanks = records[ends[-1] :].view(np.uint32)
+        lead_to(blanks, chain.start_group)
+        blanks[:, [LINK[side] for side in SIDES]] = chain.start_row[:, None]
+        return np.column_stack([first, counts])
+
+
+def _linked(sampler: FiniteSampler, chains: list[Chain], tables: dict[str, np.ndarray]) -> tuple[np.ndarray, list[int]]:
+    """All the tables with each chain's outcomes and groups among them, and where each one's blank outcomes start."""
+    outcomes = np.cumsum([0, *(len(each.probability) + len(each.start_row) for each in chains)]).tolist()
+    groups = np.cumsum([0, *(len(each.counts) for each in chains)]).tolist()
+    if outcomes[-1] * sampler.record_words >= UNIT:
+        raise InputError("This task has too many outcomes for its number of policies. Use fewer of either.")
+    words = sampler.pack.write(tables, {"outcomes": outcomes[-1] * sampler.record_words, "groups": 2 * groups[-1]})
+    records = sampler.pack.section(words, "outcomes").reshape(outcomes[-1], -1)
+    pairs = sampler.pack.section(words, "groups").reshape(-1, 2)
+    for chain, (first, stop), (low, high) in zip(chains, pairwise(outcomes), pairwise(groups)):
+        pairs[low:high] = sampler.write(chain, records[first:stop], first, low)
+    return words, [first + len(chain.probability) for first, chain in zip(outcomes, chains)]
 
 
 def _blanks(starts: list[tuple[int, np.ndarray]], stride: int, keys: np.ndarray) -> np.ndarray:
@@ -114,7 +142,8 @@ def _blanks(starts: list[tuple[int, np.ndarray]], stride: int, keys: np.ndarray)
     return stride * np.concatenate([first + np.searchsorted(sums[:-1], u) for (first, sums), u in zip(starts, draws)])
 
 
-_remembered: WeakKeyDictionary[Task, dict[Hashable, Any]] = WeakKeyDictionary()
+_remembered: WeakKeyDictionary[Task, dict[str, dict[Hashable, Any]]] = WeakKeyDictionary()
+_profiles: WeakKeyDictionary[Task, Profile] = WeakKeyDictionary()
 _lock = Lock()
 
 
@@ -128,35 +157,42 @@ class FiniteSource:
         self.tasks, self.learns = tasks, learns
         self.prototype = seen_by(prototype or tasks[0], learns)
 
-    @cached_property
+    @property
     def profile(self) -> Profile:
-        task = self.prototype
-        dynamics = task.dynamics
-        idle_share = dynamics.distribution @ (dynamics.behavior * (dynamics.targets == 0)).sum(axis=2).mean(axis=0)
-        learning = dynamics.active.sum(axis=0).mean()
-        active = most_active(task.feature_rows)
-        return Profile(task.n_states, task.is_sparse, active, task.n_policies, float(learning), float(idle_share))
+        task, dynamics = self.prototype, self.prototype.dynamics
+        if task not in _profiles:
+            idle_share = dynamics.distribution @ (dynamics.behavior * (dynamics.targets == 0)).sum(axis=2).mean(axis=0)
+            learning, active = float(dynamics.active.sum(axis=0).mean()), most_active(task.feature_rows)
+            _profiles[task] = Profile(
+                task.n_states, task.is_sparse, active, task.n_policies, learning, float(idle_share)
+            )
+        return _profiles[task]
 
     @cached_property
     def n_rows(self) -> int:
         """Of features, for each task."""
         return max(seen_by(task, self.learns).feature_rows.shape[0] for task in self.tasks)
 
-    def remembered(self, key: Hashable, build: Callable[[], T]) -> T:
+    def remembered(self, kind: str, key: Hashable, build: Callable[[], T]) -> T:
         """Tables of one task serve many units of work."""
         with _lock:
             if len(self.tasks) > 1:
                 return build()
-            recent = _remembered.setdefault(self.tasks[0], {})
+            recent = _remembered.setdefault(self.tasks[0], {}).setdefault(kind, {})
             if key not in recent:
                 # Those of two programs, since the first unit of one runs beside the rest of the one before.
-                for old in list(recent)[:-3]:
+                for old in list(recent)[:-1]:
                     del recent[old]
+                if any(each.words.nbytes > KEPT_BYTES for each in recent.values()):
+                    recent.clear()
                 recent[key] = build()
             return recent[key]
 
     def tables(self, program: Program, layout: Layout) -> SourceTables:
-        return self.remembered(("source", program.key, layout), lambda: self._tables(program, layout))
+        # All that they depend on, so that rules which read the same things share them.
+        reads = frozenset(program.fields), program.is_immediate, bool(program.idle_update), bool(program.behavior)
+        key = self.learns, reads, is_wide(program), program.model.is_linear, layout.seed
+        return self.remembered("source", key, lambda: self._tables(program, layout))
 
     def _stacked_rows(self, tasks: list[Task]) -> Rows:
         if len(tasks) == 1:
@@ -186,19 +222,11 @@ class FiniteSource:
         )
         sampler = FiniteSampler(shape, fields_read(program, shape), not all(each.is_even for each in chains.values()))
 
-        outcomes, groups, starts, n_outcomes, n_groups = [], [], {}, 0, 0
-        for dynamics, chain in chains.items():
-            records, its_groups = sampler.records(chain, n_outcomes, n_groups)
-            outcomes.append(records)
-            groups.append(its_groups)
-            starts[dynamics] = n_outcomes + len(chain.probability), np.cumsum(chain.start_probability)
-            n_outcomes, n_groups = n_outcomes + len(records), n_groups + len(its_groups)
         tables = feature_tables(program, shape, rows) | {"rows_per_task": np.array([self.n_rows])}
-        tables["outcomes"], tables["groups"] = (
-            np.concatenate(each) if each[1:] else each[0] for each in (outcomes, groups)
-        )
         if by_action:
             targets = (task.dynamics.targets.reshape(task.n_policies, -1).T for task in tasks)
             tables["target"] = np.array([padded(target, self.n_rows) for target in targets])
+        words, firsts = _linked(sampler, list(chains.values()), tables)
+        starts = {d: (first, np.cumsum(chain.start_probability)) for (d, chain), first in zip(chains.items(), firsts)}
         blanks = partial(_blanks, [starts[task.dynamics] for task in tasks], sampler.record_words)
-        return SourceTables(sampler, sampler.pack.write(tables), np.array([t.initial_weights for t in tasks]), blanks)
+        return SourceTables(sampler, words, np.array([task.initial_weights for task in tasks]), blanks)

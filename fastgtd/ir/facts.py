@@ -132,8 +132,9 @@ class Facts:
 
     def sensitive(self, roots: Iterable[Node]) -> set[Node]:
         """The nodes whose last bits can matter much, as to a comparison or to a divisor that may be 0."""
-        nodes = ordered(roots)
-        return upstream(each for each in nodes if each.op and each.op.is_sensitive(*map(self.bounds, each.args)))
+        found = (each for each in ordered(roots) if each.op and each.op.is_sensitive(*map(self.bounds, each.args)))
+        # Dividing by a scalar asks nothing of the numerator.
+        return upstream(each.args[1] if each.op is ops.DIVIDE and not each.args[1].is_array else each for each in found)
 
     @cached_property
     def survivable(self) -> set[Node]:
@@ -157,7 +158,9 @@ class Facts:
             and image(each) not in self.fatal
         ]
         found = feeding(successors, divisors, _passes_sign_on)
-        return found | {arg for each in (*found, *divisors) for arg in (each, *each.args) if arg.op and arg.op.combine}
+        return found | {
+            arg for each in (*found, *divisors) for arg in (each, *each.args) if arg.op in ops.SUMS_OF_PRODUCTS
+        }
 
 
 def _divisor(node: Node) -> Node | None:
@@ -169,5 +172,4 @@ def _divisor(node: Node) -> Node | None:
 
 def _passes_sign_on(node: Node) -> bool:
     is_square = node.op is ops.MULTIPLY and node.args[0] is node.args[1]
-    is_sum = node.op is not None and node.op.combine is ops.ADD
-    return node.type is Type.FLOAT and node.op not in (ops.ABSOLUTE, ops.EXP) and not is_square and not is_sum
+    return node.type is Type.FLOAT and node.op not in (ops.ABSOLUTE, ops.EXP, *ops.SUMS_OF_PRODUCTS) and not is_square

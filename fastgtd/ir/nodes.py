@@ -105,6 +105,11 @@ class Operation:
     def __reduce__(self) -> tuple[object, ...]:
         return _operation_named, (self.name,)
 
+    def lowered(self, *args: "Value | None") -> "Value":
+        result = self.lower(*args) if self.lower else None
+        assert result is not None, f"{self} has no value of its own in a kernel"
+        return result
+
     def __call__(self, *args: "Node", value: Hashable = None, shape: Shape | None = None) -> "Node":
         """The node, exactly as written. Its shape follows from its arguments' unless it is given."""
         if shape is None:
@@ -133,7 +138,7 @@ class Node:
 
     @property
     def kind(self) -> Kind | None:
-        return self.op and self.op.kind
+        return self.op.kind if self.op else None
 
     @property
     def is_array(self) -> bool:

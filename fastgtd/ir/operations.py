@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,7 @@ FLOAT, INTEGER, TRUTH = Type.FLOAT, Type.INTEGER, Type.TRUTH
 TWO_FLOATS = (FLOAT, FLOAT)
 GOLDEN = 0x9E3779B97F4A7C15
 MOST_MULTIPLIED_POWER = 16
+Bits = TypeVar("Bits", np.ndarray, Value)
 
 
 def always(*_: Bounds) -> bool:
@@ -111,7 +112,7 @@ FMA = Operation(
     degree=lambda a, b, c: max(a + b, c),
     carries=(0, 1, 2),
 )
-NEGATE = Operation(
+NEGATE: Operation = Operation(
     "negative",
     np.negative,
     operator.neg,
@@ -311,7 +312,7 @@ def _bitwise(name: str, function: np.ufunc, lower: Callable[[Value, Value], Valu
     return Operation(name, function, lower, (INTEGER, INTEGER), INTEGER, bounds=bounds)
 
 
-def splitmix(state: np.ndarray | Value) -> np.ndarray | Value:
+def splitmix(state: Bits) -> Bits:
     """SplitMix64's output (Steele, Lea and Flood 2014), from unsigned integers."""
     z = state + GOLDEN
     z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
@@ -389,10 +390,22 @@ def count(node: Node) -> int:
 DOT, DOT_ROWS = _sum_of_products("dot", Kind.REDUCTION), _sum_of_products("dot_rows", Kind.ROW_REDUCTION)
 # A finite vector times a row of features, whose zeros may therefore be skipped.
 SPARSE_DOT = _sum_of_products("sparse_dot", Kind.REDUCTION)
+SUMS_OF_PRODUCTS = (DOT, DOT_ROWS, SPARSE_DOT)
+# The one element of a vector that is not −0, exactly as it is.
+PICK = Operation(
+    "pick",
+    lambda _, a: a.sum(axis=-1, keepdims=True, initial=-0.0),
+    lambda total, a: a if total is None else total + a,
+    kind=Kind.REDUCTION,
+    combine=ADD,
+    start=-0.0,
+    bounds=lambda _, a: a,
+    degree=_same_degree,
+)
 LARGEST = Operation(
     "largest",
     lambda _, a: a.max(axis=-1, keepdims=True),
-    lambda total, a: a if total is None else MAXIMUM.lower(total, a),  # type: ignore[misc]
+    lambda total, a: a if total is None else MAXIMUM.lowered(total, a),
     kind=Kind.REDUCTION,
     combine=MAXIMUM,
     start=-math.inf,

@@ -117,7 +117,7 @@ class Regrouping:
         else:
             new = old.with_args([self._exact[arg] for arg in old.args])
         # NumPy's sums start from +0.
-        return ops.ADD(new, ZERO) if old in self._signed and old.op and old.op.combine is ops.ADD else new
+        return ops.ADD(new, ZERO) if old in self._signed and old.op in ops.SUMS_OF_PRODUCTS else new
 
     def _scalar(self, old: Node) -> Node:
         if old.op is ops.DOT and (product := self._dot(old)):

@@ -27,7 +27,7 @@ class Simplifier:
             return node
         if node.kind is Kind.ELEMENTWISE and all(arg.is_constant for arg in node.args):
             return constant(interpret([node], lambda _: NotImplemented)[0].item(), node.type)
-        return node if only_constants else node.op.rewrite(self, *node.args) or node  # type: ignore[arg-type]
+        return node if only_constants else node.op.rewrite(self, *node.args) or node
 
     def graph(
         self, roots: Iterable[Node], replacements: Mapping[Node, Node] | None = None, signed: Container[Node] = ()

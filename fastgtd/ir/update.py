@@ -61,15 +61,21 @@ class Update:
 
     def work(self, active_share: float = 1.0) -> float:
         """Roughly how many operations it takes, if `active_share` of the features have to be visited."""
-        total = 0.0
+        fixed, over_features = self._work
+        return fixed + active_share * over_features
+
+    @cached_property
+    def _work(self) -> tuple[float, float]:
+        fixed = over_features = 0.0
         for each in ordered(self.roots):
-            if each.op and each.op.combine:
-                total += ops.count(each) * each.shape.size * (active_share if each.op is ops.SPARSE_DOT else 1)
+            if each.op is ops.SPARSE_DOT:
+                over_features += ops.count(each)
             elif each.op and each.kind is not Kind.VIEW:
-                total += each.op.cost * each.shape.size
+                fixed += each.shape.size * (ops.count(each) if each.op.combine else each.op.cost)
         for target, base, terms in self.assignments:
-            total += target.shape.size * ((target.is_array and base is not target) + 2 * active_share * len(terms))
-        return total
+            fixed += target.shape.size * (target.is_array and base is not target)
+            over_features += target.shape.size * 2 * len(terms)
+        return fixed, over_features
 
 
 class Optimized:

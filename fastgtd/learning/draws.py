@@ -27,7 +27,7 @@ class Use(IntEnum):
 
 
 def seed_keys(seeds: np.ndarray) -> np.ndarray:
-    return np.asarray(ops.splitmix(seeds.astype(np.uint64))).view(np.int64)
+    return ops.splitmix(seeds.astype(np.uint64)).view(np.int64)
 
 
 def uniform(keys: np.ndarray, use: Use, counter: np.ndarray) -> np.ndarray:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
@@ -17,7 +16,7 @@ from fastgtd.errors import InputError
 from fastgtd.ir.bounds import MODERATE, Bounds
 from fastgtd.ir.facts import feeding
 from fastgtd.ir.leaves import ActionDraw, Features, Field, Lag, NextTarget, ParameterLeaf, Side, StateLeaf, Time
-from fastgtd.ir.nodes import ZERO, Node, Shape, leaf, ordered, verify
+from fastgtd.ir.nodes import ZERO, Kind, Node, Shape, leaf, ordered, verify
 from fastgtd.ir.update import Optimized, Update, observed
 from fastgtd.learning.draws import rule_draw
 from fastgtd.learning.learner import Learner
@@ -105,7 +104,7 @@ def _watched(rule: Rule) -> Iterator[None]:
         if isinstance(error, InputError) and rule.is_builtin:
             raise
         cause = blame(error, file_of(rule.function))
-        raise InputError(f"The rule {rule.name} cannot be compiled. {cause}\n{guards.allowed()}") from None
+        raise InputError(f"The rule {rule.name} cannot be compiled. {cause}\n{guards.ALLOWED}") from None
 
 
 def _variable(name: str, variable: Variable, model: Model, n_features: int) -> Symbol:
@@ -113,6 +112,15 @@ def _variable(name: str, variable: Variable, model: Model, n_features: int) -> S
     shapes = map(arrays.extent, model.layers(n_features) if variable.rank == 1 else [(size,) * variable.rank])
     parts = tuple(Part(leaf(StateLeaf(name, number), shape), shape) for number, shape in enumerate(shapes))
     return Symbol(Array((size,) * variable.rank, parts), f"state {name}")
+
+
+def _is_too_long(nodes: list[Node]) -> bool:
+    """One element of a vector is computed afresh, through all the elementwise work that leads to it."""
+    length = len(nodes)
+    for each in (each for each in nodes if each.kind is Kind.ELEMENT):
+        if length <= MOST_NODES:
+            length += len(ordered(each.args, lambda node: node.is_array and node.kind is Kind.ELEMENTWISE))
+    return length > MOST_NODES
 
 
 class Trace:
@@ -130,6 +138,7 @@ class Trace:
         self.before = {name: _variable(name, each, model, n_features) for name, each in learner.variables.items()}
         with _watched(rule):
             self.after = every_path(self._update)
+        self.successors = self._successors()
         if not self.directions and self.after["w"].origin == self.before["w"].origin:
             raise InputError(f"The rule {rule.name} never changes w. Return dw, or set state.w.")
 
@@ -152,15 +161,14 @@ class Trace:
     def _leaves(self, name: str) -> tuple[Node, ...]:
         return tuple(part.node for part in self.before[name].array.parts)
 
-    @cached_property
-    def successors(self) -> dict[Node, Node]:
+    def _successors(self) -> dict[Node, Node]:
         found: dict[Node, Node] = {}
         for name, after in self.after.items():
             _, _, (leaves, values) = arrays.aligned([self.before[name].array, after.array])
             if tuple(leaves) != self._leaves(name):
                 values = arrays.split(after.array, [each.shape for each in self._leaves(name)])
             found |= zip(self._leaves(name), values)
-        if len(ordered(found.values())) > MOST_NODES:
+        if _is_too_long(ordered(found.values())):
             raise InputError(
                 f"The rule {self.learner.rule.name} takes over {MOST_NODES:,} operations a step here, which is too much "
                 "code to compile. Work on whole vectors, not element by element, or use fewer actions."

@@ -86,9 +86,8 @@ def merge(directories: Sequence[str | Path], out: str | Path) -> Results:
     if bare := [source.directory for source in sources if not source.parts_folder.is_dir()]:
         raise InputError(f"{bare[0]} lacks its parts folder. Copy the whole directory.")
     with store.claimed("merge"):
-        store.migrate_fresh_runs()
         # First, so that a part which is superseded at its source is never taken for a current one here.
-        store.record(store.migrated(manifest))
+        store.begin(manifest)
         for path in (path for source in sources for path in source.part_files()):
             store.adopt(path)
         store.record(store.migrated(manifest))

@@ -193,13 +193,16 @@ class Store:
         plan = manifest.plan.model_copy(update={"groups": groups})
         return manifest.model_copy(update={"format_version": schema.FORMAT_VERSION, "plan": plan})
 
-    def migrate_fresh_runs(self) -> None:
-        """Those that `tune` left in subdirectories, which are matched to these rows by their ids."""
+    def begin(self, manifest: Manifest) -> None:
+        """Make `manifest` the directory's, which migrates it if it was in an earlier format."""
+        # First the runs that `tune` left in subdirectories, which are matched to these rows by their ids.
         for store in (Store(path.parent) for path in self.directory.glob("*fresh_*/parts")):
-            if (manifest := store.stored_manifest()) and manifest.format_version < schema.FORMAT_VERSION:
+            versions = [each.format_version for each in (store.stored_manifest(), self.stored_manifest()) if each]
+            if min(versions, default=schema.FORMAT_VERSION) < schema.FORMAT_VERSION and store.parts():
                 with store.claimed("migration"):
-                    store.record(store.migrated(manifest))
+                    store.record(store.migrated(store.manifest()))
                     store.results(write=True)
+        self.record(self.migrated(manifest))
 
     def record(self, manifest: Manifest) -> None:
         self._writer.publish(self.directory / NAME, lambda file: file.write(manifest.encoded()))

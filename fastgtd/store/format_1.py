@@ -29,7 +29,7 @@ def translated(stored: Stored, path: Path) -> Part:
     """With the ids that it was written with."""
     header, first = stored.header, stored.keys.slice(0, 1).to_pylist()[0]
     meanings = header["meanings"]
-    (maker, task), (rule, outline, _) = _names(meanings)
+    (maker, task), (rule, _, program) = _names(meanings)
     values = json.loads(task.removeprefix(maker))
     setting = {k: v for k, v in first.items() if k not in ("config_id", "task", "algorithm", "steps", *values)}
     built_in = RULES.get(meanings[rule].removeprefix(BUILT_IN))
@@ -39,10 +39,10 @@ def translated(stored: Stored, path: Path) -> Part:
             label=first["algorithm"],
             learns=built_in.learns if built_in else "state_values",
             own=tuple(built_in.parameters if built_in else ()),
-            switches=switches_of(setting),
+            switches=switches_of(setting) | ({} if built_in else {"format 1": program}),
             sizes=None,
             # A user's rule was known by its bytecode, which nothing now matches, so its rows are computed again.
-            fingerprint=meanings[rule] if built_in else f"{meanings[rule]} {outline} {meanings[outline]}",
+            fingerprint=meanings[rule] if built_in else f"{meanings[rule]} {meanings[program]}",
         ),
         protocol=meanings[PROTOCOL],
         recording=meanings[RECORDING],
@@ -69,7 +69,8 @@ def translated_manifest(content: dict[str, Any], parts: list[tuple[Part, Mapping
     current = Current(fingerprints={name: meanings[name][0] for name in (PROTOCOL, RECORDING)})
     for part, theirs in parts:
         task, rule = part.header.claims.task, part.header.claims.rule
-        for record, names in zip((task, rule), _names(theirs)):
+        records: list[TaskRecord | RuleRecord] = [task, rule]
+        for record, names in zip(records, _names(theirs)):
             if all(theirs[name] in meanings.get(name, ()) for name in names):
                 current.fingerprints[record.subject] = record.fingerprint
             else:

@@ -7,6 +7,7 @@ what it then means. A row is current while the fingerprints that it was computed
 import json
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +15,7 @@ from pydantic import BaseModel, ConfigDict
 
 from fastgtd.algorithms.parameters import Value
 from fastgtd.algorithms.registry import Learns
-from fastgtd.digests import digest, digest_bytes
+from fastgtd.digests import digest, digest_rows
 from fastgtd.learning.modifiers import OPTIONS
 
 PROTOCOL, RECORDING = "threshold and measure_every", "checkpoints, errors and keep"
@@ -89,21 +90,32 @@ class Claims(Record):
             columns["eta"] = np.where((columns["alpha"] == 0) & np.isfinite(eta), eta, DEFAULTS["eta"])
         if "beta" in columns:
             columns["beta"] = tidied(columns["beta"])
-        texts = []
-        for name in sorted(columns):
-            values, which = np.unique(columns[name], return_inverse=True)
-            spelled = [f"{name}={value!r};" * (value != DEFAULTS.get(name)) for value in values.tolist()]
-            texts.append(np.array(spelled, object)[which])
         start = digest(self.task.subject, self.task.fingerprint, self.protocol, size=16)
         start += digest(self.rule.label, self.rule.fingerprint, stated(self.rule.switches), size=16)
-        return [digest_bytes(["".join(row).encode()], 8) for row in zip([start] * count, *texts)]
+        # As with switches, a number that is at its default is left out.
+        names = sorted(columns)
+        table = np.array([columns[name] for name in names], "<f8").reshape(-1, count).T
+        is_stated = table != np.array([DEFAULTS[n] if type(DEFAULTS.get(n)) is float else np.nan for n in names])
+        ids, left = np.empty(count, object), np.ones(count, bool)
+        while left.any():
+            pattern = is_stated[left.argmax()]
+            alike = (is_stated == pattern).all(axis=1)
+            ids[alike] = digest_rows(repr((start, list(compress(names, pattern)))), table[alike][:, pattern])
+            left &= ~alike
+        return ids.tolist()
 
 
 def tidied(values: np.ndarray) -> np.ndarray:
     """A short decimal in place of its near neighbours, so that 3 × 0.1 is 0.3."""
-    distinct, which = np.unique(values, return_inverse=True)
-    short = np.array([float(f"{value:.12g}") for value in distinct.tolist()])
-    return np.where(abs(short - distinct) <= 2 * np.spacing(distinct), short, distinct)[which]
+    # Only those whose first 12 digits are followed by zeros or nines need the slow, exact way through text.
+    with np.errstate(all="ignore"):
+        digits = values * 10 ** (11 - np.floor(np.log10(values)))
+        is_near = ~(abs(digits - np.rint(digits)) > 0.01)
+    distinct, which = np.unique(values[is_near], return_inverse=True)
+    short, result = np.array([float(f"{value:.12g}") for value in distinct.tolist()]), np.array(values)
+    with np.errstate(invalid="ignore"):
+        result[is_near] = np.where(abs(short - distinct) <= 2 * np.spacing(distinct), short, distinct)[which]
+    return result
 
 
 class Current(Record):

@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from functools import reduce
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,7 +13,7 @@ from fastgtd.algorithms.registry import Learns
 from fastgtd.digests import digest
 from fastgtd.errors import InputError
 from fastgtd.store import schema
-from fastgtd.store.headers import Recording
+from fastgtd.store.headers import Header, Recording
 from fastgtd.store.identity import RECORDING, Current, Record
 from fastgtd.store.parts import Part
 from fastgtd.store.seeds import edges_of
@@ -122,6 +124,11 @@ def order_of(groups: Sequence[tuple[str, str, Iterable[str], Iterable[str], Iter
     )
 
 
+def _order(headers: list[Header]) -> Order:
+    named = [(each.claims.task, each.claims.rule, each.context.parameters) for each in headers]
+    return order_of([(task.label, rule.label, task.values, names, rule.own) for task, rule, names in named])
+
+
 def rebuilt(parts: Sequence[Part]) -> Manifest:
     """From the parts alone. Where they hold several versions of something, the one computed last is current."""
     newest_last = sorted(parts, key=lambda part: (part.header.context.started, part.name))
@@ -131,12 +138,7 @@ def rebuilt(parts: Sequence[Part]) -> Manifest:
         sorted(parts, key=lambda p: p.header.context.places), key=lambda p: p.header.context.started, reverse=True
     )
     headers, latest = [part.header for part in listed], newest_last[-1].header
-    order = order_of(
-        [
-            (h.claims.task.label, h.claims.rule.label, h.claims.task.values, h.context.parameters, h.claims.rule.own)
-            for h in headers
-        ]
-    )
+    order = reduce(Order.followed_by, (_order(list(each)) for _, each in groupby(headers, lambda h: h.context.started)))
     last_sweep = [part for part in listed if part.header.context.started == latest.context.started]
     groups: dict[tuple[str, str], dict[str, None]] = {}
     for part in last_sweep:

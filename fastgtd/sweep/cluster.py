@@ -22,7 +22,8 @@ from fastgtd.sweep.workers import Keep
 from fastgtd.tasks import Task, TaskFamily
 
 # Dask's own classes, which are optional.
-Client = Future = Any
+Client = Any
+Future = Any
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
-from importlib.metadata import version
+from importlib import import_module
 
 import numpy as np
 import pyarrow as pa
@@ -38,7 +38,9 @@ Report = Callable[[int], None]
 
 @cache
 def versions() -> str:
-    libraries = ", ".join(f"{name} {version(name)}" for name in ("numba", "llvmlite", "numpy", "scipy", "pyarrow"))
+    libraries = ", ".join(
+        f"{name} {import_module(name).__version__}" for name in ("numba", "llvmlite", "numpy", "scipy", "pyarrow")
+    )
     return f"fastgtd {fastgtd.__version__}, Python {sys.version.split()[0]}, {libraries}"
 
 

@@ -59,7 +59,7 @@ class Group:
     def subset(self, settings: np.ndarray) -> "Group":
         columns = {name: column[settings] for name, column in self.variant.columns.items()}
         variant = replace(self.variant, columns=columns, size=len(settings))
-        return replace(self, variant=variant, ids=[self.ids[index] for index in settings])
+        return replace(self, variant=variant, ids=[self.ids[index] for index in settings.tolist()])
 
     def settings(self) -> list[Setting]:
         values = self.values()
@@ -104,7 +104,7 @@ def _variants(entry: AlgorithmEntry, algorithm: Algorithm) -> Iterator[Variant]:
         )
     for choice in product(*classes):
         open_axes = {key: values for key, values in zip(given, choice) if not is_compiled_in(key, values[0])}
-        mesh = dict(zip(open_axes, (grid.ravel() for grid in np.meshgrid(*open_axes.values(), indexing="ij"))))
+        mesh = dict(zip(open_axes, map(np.ravel, np.meshgrid(*map(np.array, open_axes.values()), indexing="ij"))))
         size = int(np.prod([len(values) for values in choice]))
         first = {key: values[0] for key, values in zip(given, choice)}
         setting, everything = algorithm.completed(first), algorithm.completed(first | mesh)
@@ -180,30 +180,28 @@ def _outline(label: str, algorithm: Algorithm) -> dict[str, str]:
     if algorithm.rule.is_builtin:
         return {f"algorithm {label}": BUILT_IN + algorithm.rule.name}
     sizes = algorithm.n_features, algorithm.n_actions, algorithm.task_model
-    return {f"algorithm {label} | {sizes}": algorithm.outline.fingerprint}
+    return {f"algorithm {label}": "a user's", f"algorithm {label} | {sizes}": algorithm.outline.fingerprint}
 
 
 def joined(spec: Spec, plans: list[Plan]) -> Plan:
-    """Entries may overlap, and a setting runs once."""
+    """Of `entry_plans`. Entries may overlap, and a setting runs once."""
     groups: list[Group] = []
     seen: set[str] = set()
-    meanings: dict[object, object] = {}
+    fingerprints: dict[str, str] = {}
     for plan in plans:
-        named: list[tuple[str, object, object]] = [
-            (name, (name,), rule.is_builtin) for name, rule in plan.rules.items()
-        ]
-        named += [
-            (key.removeprefix("algorithm ").partition(" | ")[0], key, each) for key, each in plan.outlines.items()
-        ]
+        named = [(label, key, each) for label in plan.rules for key, each in plan.outlines.items()]
         named += [(r.label, r.subject, r.fingerprint) for g in plan.groups for r in (g.claims.task, g.claims.rule)]
-        for label, subject, meaning in named:
-            if meanings.setdefault(subject, meaning) != meaning:
+        for label, subject, fingerprint in named:
+            if fingerprints.setdefault(subject, fingerprint) != fingerprint:
                 raise InputError(f"Two different entries are called '{label}'. Give one a `label`.")
         for group in plan.groups:
-            first = {each: index for index, each in reversed(list(enumerate(group.ids))) if each not in seen}
-            if first:
-                groups.append(group if len(first) == len(group.ids) else group.subset(np.sort([*first.values()])))
-            seen.update(first)
+            fresh = set(group.ids) - seen
+            if len(fresh) == len(group.ids):
+                groups.append(group)
+            elif fresh:
+                rows = {each: row for row, each in reversed(list(enumerate(group.ids))) if each in fresh}
+                groups.append(group.subset(np.sort([*rows.values()])))
+            seen |= fresh
     _check_output(groups, len(spec.seeds))
     rules = {label: rule for plan in plans for label, rule in plan.rules.items()}
     return Plan(spec, groups, rules, {key: each for plan in plans for key, each in plan.outlines.items()})

@@ -50,7 +50,7 @@ class Runner:
     """Plans given to one runner count as one sweep: none supersedes another's rows."""
 
     def __init__(self, out: str | Path | None, workers: int | None, device: str, shard: Shard = (0, 1)) -> None:
-        self.store, self.device, self.shard = None if out is None else Store(out), find_device(device), shard
+        self.store, self.device, self.shard = None if out is None else Store(out), find_device(str(device)), shard
         self.workers, self.computed = workers or self.device.default_workers(), 0
         self._examiner, self._started = Examiner(), datetime.now(UTC)
         self._client: Client = None
@@ -59,7 +59,11 @@ class Runner:
     def _manifest(self, plan: Plan) -> Manifest:
         groups = plan.groups
         planned = [PlannedGroup(task=g.case.name, algorithm=g.algorithm, config_ids=" ".join(g.ids)) for g in groups]
-        provenance = {"versions": versions(), "device": self.device.name, "platform": platform.platform()}
+        provenance = {
+            "versions": versions(),
+            "device": self.device.name,
+            "platform": f"{platform.system()} {platform.release()} {platform.machine()}",
+        }
         return Manifest(
             sweep=plan.spec.described(),
             provenance=provenance | {"started": f"{self._started:%Y-%m-%dT%H:%M:%SZ}"},
@@ -145,8 +149,7 @@ class Runner:
         """Once the directory holds this shard's share of the plan."""
         ours = self._manifest(plan)
         manifest = self._examined(plan, ours)
-        store.migrate_fresh_runs()
-        store.record(manifest)
+        store.begin(manifest)
         while units := self._missing(plan, manifest):
             self._compute(units, store.add)
             # Other processes may have added parts meanwhile, from other versions of the user's files.

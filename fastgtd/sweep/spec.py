@@ -1,5 +1,6 @@
 """Read and validate a sweep's description."""
 
+import math
 import re
 import tomllib
 from collections.abc import Mapping
@@ -103,6 +104,8 @@ class Spec(BaseModel):
         """As JSON can hold it. An object given from Python stands as its name."""
 
         def jsonable(value: Any) -> Any:
+            if type(value) is float and math.isfinite(value):
+                return value
             value = plain(value)
             if isinstance(value, range):
                 return {"start": value.start, "stop": value.stop} if value.step == 1 else list(value)

@@ -36,7 +36,7 @@ def resolvent(matrix: sparse.csr_array, right: np.ndarray) -> np.ndarray:
 def stationary(matrix: sparse.csr_array, reachable: np.ndarray) -> np.ndarray:
     """The long-run share of time in each state, periodic chains included."""
     _, component = csgraph.connected_components(matrix > 0, connection="strong")
-    source, destination = matrix.nonzero()
+    source, destination = matrix.nonzero() if component.any() else np.zeros((2, 0), int)
     leaky = component[source[component[source] != component[destination]]]
     closed = np.setdiff1d(component[reachable], leaky)
     if len(closed) > 1:
@@ -47,7 +47,7 @@ def stationary(matrix: sparse.csr_array, reachable: np.ndarray) -> np.ndarray:
             "discount 0 that leads to the next start, not in an absorbing state."
         )
     members = np.flatnonzero(component == closed[0])
-    inner = matrix[members][:, members]
+    inner = matrix if len(members) == len(reachable) else matrix[members][:, members]
     # Count visits between returns to one state: a much-visited one, for accuracy.
     anchor = np.argmax(inner.sum(axis=0))
     others = np.arange(len(members)) != anchor

@@ -57,13 +57,13 @@ class Dynamics:
         """Each outcome's probability, given its state."""
         return policy.ravel()[self.pair] * self.outcomes.probability
 
-    @cached_property
+    @property
     def behavior_chain(self) -> sparse.csr_array:
         return self._matrix(self.chance(self.behavior), self.outcomes.state, self.n_states)
 
     @cached_property
     def reachable(self) -> np.ndarray:
-        return chains.reached(self.behavior_chain, self.start > 0)
+        return self.start > 0 if self.start.all() else chains.reached(self.behavior_chain, self.start > 0)
 
     @cached_property
     def distribution(self) -> np.ndarray:

@@ -182,13 +182,17 @@ def _dynamics(
 
     reward = per_outcome("rewards", rewards) * active[:, state] + 0.0
     discount = validation.within("discount", per_outcome("discount", discount), 0, 1)
-    order = np.lexsort((action, state))
-    order = order[probability[order] > 0]
+    discount = discount * active[:, state] * active[:, next_state]
+    order: np.ndarray | slice = slice(None)
+    # Large tasks usually come in order, and are then not copied again.
+    if not probability.all() or (np.diff(state * actions + action) < 0).any():
+        order = np.lexsort((action, state))
+        order = order[probability[order] > 0]
     interest = validation.numbers("interest", 1 if interest is None else interest, (), (states,))
     dynamics = Dynamics(
         outcomes=Outcomes(*(column[order] for column in outcomes)),
         reward=reward[:, order],
-        discount=(discount * active[:, state] * active[:, next_state])[:, order],
+        discount=discount[:, order],
         targets=np.broadcast_to(target, (policies, *shape)).copy(),
         active=active,
         behavior=behavior,

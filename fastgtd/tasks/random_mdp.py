@@ -43,7 +43,7 @@ def random_mdp(
     next_state = random.integers(states, size=(states, actions, branching))
     # One ring through all the states keeps each of them reachable.
     next_state[:, 0, 0] = np.roll(np.arange(states), -1)
-    state, action, _ = np.indices(next_state.shape).reshape(3, -1)
+    state, action, _ = np.indices(next_state.shape, np.int32).reshape(3, -1)
     outcomes = Outcomes(state, action, distributions(states, actions, branching).ravel(), next_state.ravel())
     rewards = random.random((states, actions))[state, action]
     behavior = distributions(states, actions)

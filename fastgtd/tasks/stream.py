@@ -1,6 +1,6 @@
 """A task as a stream of transitions: the outcomes that the behavior can meet, as a rule sees them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -17,13 +17,18 @@ class Chain:
     """
 
     dynamics: Dynamics
-    kept: np.ndarray | slice  # the outcomes that can happen
+    kept: np.ndarray | slice  # the numbers of the outcomes that can happen
     probability: np.ndarray
     actions: int  # rows of features for each state
     is_chosen: bool
 
     def _column(self, name: str) -> np.ndarray:
         return getattr(self.dynamics.outcomes, name)[self.kept]
+
+    def slab(self, first: int, stop: int) -> "Chain":
+        """Some of its outcomes, for their columns."""
+        kept = slice(first, stop) if isinstance(self.kept, slice) else self.kept[first:stop]
+        return replace(self, kept=kept, probability=self.probability[first:stop])
 
     @property
     def _groups_per_state(self) -> int:
@@ -82,10 +87,12 @@ class Chain:
     @property
     def is_even(self) -> bool:
         """Whether the outcomes of each group are equally likely, to well within what a draw can resolve."""
-        return bool((abs(self.probability * np.repeat(self.counts, self.counts) - 1) < 1e-12).all())
+        counts = self.counts[self.counts > 0]
+        extremes = (each.reduceat(self.probability, np.cumsum(counts) - counts) for each in (np.minimum, np.maximum))
+        return all((abs(each * counts - 1) < 1e-12).all() for each in extremes)
 
 
 def chain_of(dynamics: Dynamics, by_action: bool, is_chosen: bool = False) -> Chain:
     chance = dynamics.outcomes.probability if is_chosen else dynamics.chance(dynamics.behavior)
-    kept = slice(None) if chance.all() else chance > 0
+    kept = slice(0, len(chance)) if chance.all() else np.flatnonzero(chance)
     return Chain(dynamics, kept, chance[kept], dynamics.n_actions if by_action else 1, is_chosen)

@@ -31,7 +31,8 @@ def require_size(states: int = 0, outcomes: int = 0, features: int = 0, feature_
 def numbers(name: str, value: Any, *shapes: tuple[int, ...]) -> np.ndarray:
     """A copy of `value` as finite floats, in one of `shapes` if any are given."""
     try:
-        array = np.array(value, dtype=float) + 0.0
+        array = np.array(value, dtype=float)
+        array += 0.0  # so that −0 is 0
     except (TypeError, ValueError):
         raise InputError(f"`{name}` must be numbers, in rows of equal length.") from None
     if shapes and array.shape not in shapes:
@@ -39,7 +40,7 @@ def numbers(name: str, value: Any, *shapes: tuple[int, ...]) -> np.ndarray:
         raise InputError(f"`{name}` has shape {array.shape}, where this task needs {wanted}.")
     if not np.isfinite(array).all():
         raise InputError(f"`{name}` holds a NaN or an infinity. Replace it with a finite number.")
-    return np.asarray(array)
+    return array
 
 
 def within(name: str, array: np.ndarray, low: float, high: float) -> np.ndarray:
@@ -68,10 +69,15 @@ def probabilities(name: str, value: Any, *shapes: tuple[int, ...]) -> np.ndarray
     return array / np.where(abs(totals - 1) > 1e-14, totals, 1)
 
 
+def _whole_numbers(column: Any) -> np.ndarray:
+    array = np.asarray(column)
+    return array if array.dtype.kind == "i" else array.astype(np.int64)
+
+
 def listed_outcomes(transitions: Any) -> tuple[Outcomes, tuple[int, int]]:
     """The outcomes in `transitions`, and the numbers of states and actions."""
     if isinstance(transitions, Outcomes):
-        state, action, next_state = (np.asarray(transitions[i], dtype=np.int64) for i in (0, 1, 3))
+        state, action, next_state = (_whole_numbers(transitions[i]) for i in (0, 1, 3))
         shape = int(max(state.max(), next_state.max())) + 1, int(action.max()) + 1
         within("transitions", np.array([state.min(), action.min(), next_state.min()]), 0, np.inf)
         probability = numbers("transitions", transitions.probability, state.shape)
@@ -83,10 +89,13 @@ def listed_outcomes(transitions: Any) -> tuple[Outcomes, tuple[int, int]]:
         shape, probability = (table.shape[0], table.shape[1]), table[state, action, next_state]
     require_size(states=shape[0], outcomes=max(len(state), shape[0] * shape[1]))
     within("transitions", probability, 0, np.inf)
+    # Half the memory, and the limits keep every product of these in range.
+    state, action, next_state = (each.astype(np.int32) for each in (state, action, next_state))
     totals = np.bincount(state * shape[1] + action, probability, shape[0] * shape[1]).reshape(shape)
     require_unit_sums("transitions", totals, ("state", "action"))
     totals = np.where(abs(totals - 1) > 1e-14, totals, 1)
-    return Outcomes(state, action, probability / totals[state, action], next_state), shape
+    probability /= totals[state, action]
+    return Outcomes(state, action, probability, next_state), shape
 
 
 def feature_rows(features: Any, n_states: int, n_actions: int) -> tuple[Rows, bool]:

@@ -85,6 +85,16 @@ def _viewed(parts: Sequence[Part], strides: ops.Strides, shape: Shape) -> Node:
     return node
 
 
+def _element(node: Node, position: int) -> Node:
+    """Looks through writes to single elements, or a loop of them would compile to the square of its length."""
+    while node.op is ops.SELECT and node.args[0].op is ops.EQUAL:
+        place, wanted = node.args[0].args
+        if not (isinstance(place.value, Positions) and wanted.is_constant):
+            break
+        node = node.args[1 if wanted.value == position else 2]
+    return ops.ELEMENT(node, value=position)
+
+
 def clipped(array: Array, start: int, stop: int) -> Iterator[Part]:
     """The parts that hold the elements from `start` to `stop`."""
     for part in array.parts:
@@ -92,7 +102,7 @@ def clipped(array: Array, start: int, stop: int) -> Iterator[Part]:
         if count == part.shape.size:
             yield part
         elif count == 1 and part.node.shape.length and not part.shape.rows and constant_value(part.node) is None:
-            yield Part(ops.ELEMENT(part.node, value=first), SCALAR)
+            yield Part(_element(part.node, first), SCALAR)
         elif count > 0:
             shape = Shape(0, count * (count > 1))
             yield Part(_viewed([part], ops.Strides(first, 0, 1), shape), shape)

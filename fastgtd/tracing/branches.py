@@ -6,15 +6,15 @@ import numpy as np
 
 from fastgtd.errors import InputError
 from fastgtd.ir.nodes import Node
-from fastgtd.tracing.symbols import Symbol, tracer
+from fastgtd.tracing.symbols import Symbol, symbol, tracer
 
 MOST_PATHS, MOST_NESTED = 256, 32
-MOST_OPERATIONS = 150_000  # on all paths together
+MOST_ON_A_PATH, MOST_ON_ALL_PATHS = 30_000, 150_000  # NumPy's calls
 
 
 class Paths:
     def __init__(self, function: Callable[[], Mapping[str, Symbol]]) -> None:
-        self._function, self._paths, self._operations = function, 0, 0
+        self._function, self._paths, self._operations, self._before_path = function, 0, 0, 0
         # On the path being followed: the answers that lead to it, and the further conditions that it has met.
         self._assumed: dict[Node, bool] = {}
         self._met: dict[Node, Symbol] = {}
@@ -31,11 +31,11 @@ class Paths:
 
     def count_operation(self) -> None:
         self._operations += 1
-        if self._operations > MOST_OPERATIONS:
+        if self._operations > min(self._before_path + MOST_ON_A_PATH, MOST_ON_ALL_PATHS):
             raise InputError("This is too much code to compile. Work on whole vectors, not element by element.")
 
     def explore(self, assumed: dict[Node, bool]) -> Mapping[str, Symbol]:
-        self._paths, self._assumed, self._met = self._paths + 1, assumed, {}
+        self._paths, self._assumed, self._met, self._before_path = self._paths + 1, assumed, {}, self._operations
         result, met = self._function(), list(self._met.items())
         for depth, (test, condition) in reversed(list(enumerate(met))):
             other = self.explore(assumed | {earlier: True for earlier, _ in met[:depth]} | {test: False})
@@ -44,7 +44,7 @@ class Paths:
 
 
 def _chosen(condition: Symbol, a: Symbol, b: Symbol) -> Symbol:
-    return a if a.origin == b.origin else np.where(condition, a, b)  # type: ignore[call-overload,return-value]
+    return a if a.origin == b.origin else symbol(np.where(condition, a, b))
 
 
 def every_path(function: Callable[[], Mapping[str, Symbol]]) -> Mapping[str, Symbol]:

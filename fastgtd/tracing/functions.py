@@ -27,7 +27,7 @@ DERIVED: dict[np.ufunc, Callable[..., Symbol]] = {
     np.square: lambda a: a * a,
     np.reciprocal: lambda a: 1 / a,
     np.ceil: lambda a: -np.floor(-a),
-    np.sign: lambda a: where(a > 0, 1.0, where(a < 0, -1.0, abs(a))),
+    np.sign: lambda a: symbol(np.where(a > 0, 1.0, np.where(a < 0, -1.0, abs(a)))),
     np.greater: lambda a, b: b < a,
     np.greater_equal: lambda a, b: b <= a,
     np.isnan: lambda a: a != a,
@@ -53,6 +53,9 @@ def _ufunc(ufunc: np.ufunc, compute: Callable[..., Symbol], *operands: Symbol) -
     if kind is bool and ufunc in ON_TRUTHS:
         return ON_TRUTHS[ufunc](*operands)
     result = compute(*(Symbol(each.array._replace(kind=float)) for each in operands)).array
+    if kind is int and ufunc is np.remainder:
+        # It changes nothing, but shows how few values an index such as t % 3 can have.
+        result = apply(ops.MINIMUM, result, (abs(operands[1]) - 1).array)
     if kind is int and ufunc in (np.floor_divide, np.remainder):
         result = apply(ops.SELECT, operands[1].array, result, Array.of(ZERO))
     if kind is int:
@@ -149,7 +152,7 @@ def dot(a: Operand, b: Operand) -> Symbol:
 
 
 FUNCTIONS[np.inner] = lambda a, b: dot(a, symbol(b).T)
-FUNCTIONS[np.vdot] = lambda a, b: dot(ravel(a), ravel(b))
+FUNCTIONS[np.vdot] = lambda a, b: dot(symbol(a).ravel(), symbol(b).ravel())
 
 
 @traces(np.outer)

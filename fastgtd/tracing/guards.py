@@ -17,15 +17,13 @@ from fastgtd.tracing.symbols import FUNCTIONS, UFUNCS, Symbol, holds_symbols, sy
 from fastgtd.usercode import is_ours, is_theirs, quoted_line
 
 RANDOM_MODULES = ("random", "_random", "secrets", "numpy.random")
+ALLOWED = "A rule may use arithmetic, if/else, loops of fixed length and the NumPy functions in docs/extending.md."
 _lock = RLock()
 
 
-def allowed() -> str:
+def allowed_names() -> list[str]:
     functions = {f"linalg.{f.__name__}" if "linalg" in f.__module__ else f.__name__ for f in FUNCTIONS}
-    return (
-        "A rule may use arithmetic and @, comparisons, if/else, min and max, loops of fixed length, indices, slices and "
-        f"masks, helper functions, and NumPy's {', '.join(sorted(functions | {each.__name__ for each in UFUNCS}))}."
-    )
+    return sorted(functions | {each.__name__ for each in UFUNCS})
 
 
 @contextmanager

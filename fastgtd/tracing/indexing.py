@@ -1,23 +1,24 @@
 """Reading and writing elements of traced arrays."""
 
 import math
+from types import EllipsisType
 
 import numpy as np
 
 from fastgtd.errors import InputError
 from fastgtd.ir import operations as ops
-from fastgtd.ir.nodes import ONE, ZERO, constant
+from fastgtd.ir.nodes import MINUS_ZERO, constant
 from fastgtd.tracing import arrays
 from fastgtd.tracing.arrays import Array, apply
 
 # Whole numbers, slices, None and the ellipsis.
-Basic = tuple[object, ...]
+Basic = tuple[int | slice | EllipsisType | None, ...]
 
 
 def _selection(shape: tuple[int, ...], index: Basic) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
     """Where `index` starts, and the steps and the shape of what it selects, as NumPy itself finds them."""
     whole = np.empty(shape, np.int8)
-    chosen = whole[index if any(each is ... for each in index) else (*index, ...)]  # type: ignore[index]
+    chosen = whole[index if any(each is ... for each in index) else (*index, ...)]
     return chosen.ctypes.data - whole.ctypes.data, chosen.strides, chosen.shape
 
 
@@ -43,8 +44,8 @@ def _or_nan(value: Array, array: Array, position: Array) -> Array:
 
 def read_at(array: Array, position: Array) -> Array:
     """A vector's element, at a position that the run computes."""
-    alone = ops.SELECT(arrays.as_type(_is_at(array, position).node, ops.TRUTH), array.node, ZERO)
-    return _or_nan(Array.of(ops.DOT(alone, ONE, value=array.size)), array, position)
+    alone = ops.SELECT(arrays.as_type(_is_at(array, position).node, ops.TRUTH), array.node, MINUS_ZERO)
+    return _or_nan(Array.of(ops.PICK(alone, value=array.size)), array, position)
 
 
 def written_at(array: Array, position: Array, value: Array) -> Array:
@@ -66,7 +67,7 @@ def written(array: Array, index: Basic, value: Array) -> Array:
     if size == 1 < array.size:
         is_there = apply(ops.EQUAL, arrays.positions(array.shape), _number(start))
         return masked(array, is_there, arrays.reshaped(value, ()))
-    places = np.arange(array.size).reshape(array.shape)[index].ravel()  # type: ignore[index]
+    places = np.arange(array.size).reshape(array.shape)[index].ravel()
     if (np.diff(places) == 1).all():
         value = arrays.elementwise(lambda _, new: new, read(array, index), arrays.cast(value, array.kind))
         before, after = (tuple(arrays.clipped(array, *span)) for span in ((0, start), (start + size, array.size)))

@@ -34,7 +34,7 @@ class Tracer(Protocol):
 tracer: ContextVar[Tracer] = ContextVar("tracer")
 
 
-def _forwarded(function: Callable[..., Any]) -> Callable[..., Any]:
+def _forwarded(function: Any) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: function(self, *args, **kwargs)
 
 
@@ -162,7 +162,9 @@ class Symbol(NDArrayOperatorsMixin):
         raise InputError("This value is not known until the run, so `math`, float() and real arrays cannot take it.")
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
-        raise InputError("This is not known until the run. To make one array of such values, write np.array([...]).")
+        raise InputError(
+            "This is not known until the run. Gather such values with np.array([...]), and choose with np.where."
+        )
 
 
 class View(Symbol):
@@ -223,7 +225,7 @@ class Selected(NDArrayOperatorsMixin):
         raise InputError("v[mask] is neither true nor false. Use np.any or np.all on all of v.")
 
     def sum(self) -> Symbol:
-        return np.where(self.mask, self.whole, 0).sum()  # type: ignore[call-overload]
+        return np.where(self.mask, self.whole, 0).sum()
 
 
 def _into(out: object, result: Symbol) -> Symbol:

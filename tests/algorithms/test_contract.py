@@ -59,13 +59,14 @@ def test_modifiers_match_the_twin_in_every_layout(name, options, force_layout):
 
 @pytest.mark.parametrize("name", ["q_learning", "greedy_gq"])
 def test_an_epsilon_greedy_behavior_matches_the_twin(name, force_layout):
-    check_layouts(force_layout, name, {"alpha": 0.05, "lam": 0.5, "exploration": 0.3}, layouts=["runs", "thread"])
+    check_layouts(
+        force_layout, name, {"alpha": 0.05, "lam": 0.5, "exploration": 0.3}, layouts=["seeds", "runs", "thread"]
+    )
 
 
 @pytest.mark.parametrize(("name", "options"), [("etd", {"lam": 0.5}), ("n_step_td", {"n": 3})])
 def test_eight_policies_on_one_stream(name, options, force_layout):
-    layouts = ["settings", "few_settings", "runs", "thread"]
-    check_layouts(force_layout, name, {"alpha": 0.02} | options, fastgtd.make_task("rooms"), layouts, steps=400)
+    check_layouts(force_layout, name, {"alpha": 0.02} | options, fastgtd.make_task("rooms"), steps=400)
 
 
 @pytest.mark.parametrize("task", ["collision", "random_mdp"])
@@ -76,9 +77,9 @@ def test_tasks_that_each_seed_draws(task, force_layout):
 @pytest.mark.parametrize(
     ("name", "options", "active", "layouts"),
     [
-        ("tdc", {}, 3, ["settings", "runs", "thread"]),
+        ("tdc", {}, 3, ["settings", "seeds", "runs", "thread"]),
         ("td", {"lam": 0.5}, 3, ["settings", "runs"]),
-        ("tdc", {"lam": 0.5}, None, ["runs", "thread"]),
+        ("tdc", {"lam": 0.5}, None, ["few_settings", "runs", "thread"]),
         ("proximal_gtd2", {"optimizer": "adagrad"}, 3, ["runs", "thread"]),
         ("tdc", {"optimizer": "adagrad"}, 4, ["settings", "runs"]),
         ("wis_tdc", {"beta": 0.01}, 4, ["runs"]),

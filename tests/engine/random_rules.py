@@ -45,8 +45,8 @@ OWN = {
     "S": (
         "{V} @ {V}|{V} @ x|x @ {V}|np.dot({V}, {V})|np.inner({V}, y)|np.vdot({M}, {M})|np.sum({X})|np.mean({X})|"
         "np.max({X})|np.min({X})|np.linalg.norm({X})|np.linalg.norm({X}, 1)|np.linalg.norm({X}, np.inf)|{V}[0]|{V}[-1]|"
-        "{M}[0, -1]|{K}[1]|{K} @ {K}|{V}[{I} % n]|{K}[np.argmin({K})]|1.0 * {I}|step.value({V})|step.td_error({V})|"
-        "np.max([{S}, {S}])|np.sum({V}[{v}])|step.random.uniform()|step.random.normal({S}, 2.0)|max({S}, {S})"
+        "{M}[0, -1]|{K}[1]|{K} @ {K}|(x + {V})[{I} % n]|{K}[np.argmin({K})]|1.0 * {I}|step.value({V})|step.td_error({V})|"
+        "np.max([{S}, {S}])|np.sum((x + {V})[{v}])|step.random.uniform()|step.random.normal({S}, 2.0)|max({S}, {S})"
     ),
     "V": (
         "{M} @ {V}|{V} @ {M}|np.dot({M}, x)|{M}[0]|{M}[:, -1]|{V}[::-1]|np.sum({M}, axis=0)|np.mean({M}, axis=1)|"
@@ -109,7 +109,7 @@ class Writer:
     def statement(self):
         forms = [
             "state.s = <S>|state.s += <S>|state.z = <V>|state.z = 0.5 * step.rho * state.z + <V>|state.z *= {S}",
-            "state.z[{v}] = <S>|on = {v}; state.z[on] += <V>[on]|state.z[0] = <S>|state.z[{I} % n] = <S>",
+            "state.z[{v}] = <S>|on = {v}; state.z[on] += (x + <V>)[on]|state.z[0] = <S>|state.z[{I} % n] = <S>",
             "state.z[n // 2 :] = <V>[n // 2 :]|state.w -= 0.25 * <V>|if {s}: state.h += 0.25 * <V>|if {s}: return x, y",
             "state.m = <M>|state.m += <M>|state.m[0] = <V>|state.m[:, -1] *= {S}|state.m[{m}] = <S>",
         ]
@@ -156,7 +156,9 @@ class Recorded:
 
     def features(self, side, lag, action):
         column = "next_state" if side == "next" and lag <= self.time else "state"
-        row = self.task.feature_rows[[getattr(self.task.dynamics.outcomes, column)[self.outcomes[max(self.time - lag, 0)]]]]
+        row = self.task.feature_rows[
+            [getattr(self.task.dynamics.outcomes, column)[self.outcomes[max(self.time - lag, 0)]]]
+        ]
         return (row.toarray() if self.task.is_sparse else row)[0].copy()
 
     def uniform(self, draw, count):
@@ -180,7 +182,9 @@ def _shaken(generator):
 
     def shake(value):
         mantissa = np.frexp(value)[0] * 2.0**30
-        moved = np.where(mantissa == np.round(mantissa), value, value * (1 + 1e-13 * generator.normal(size=np.shape(value))))
+        moved = np.where(
+            mantissa == np.round(mantissa), value, value * (1 + 1e-13 * generator.normal(size=np.shape(value)))
+        )
         return np.where(abs(moved) < 1e-307, 0 * moved, moved)[()]
 
     return shake
@@ -243,7 +247,10 @@ def check(seed):
     exec(text, namespace)
     algorithm = Algorithm(namespace["rule"], task.n_features)
     settings = [algorithm.setting({"alpha": 0.25, "beta": 0.5, "p": p} | options) for p in P]
-    program, columns = algorithm.program(settings[0]), {name: np.array([s[name] for s in settings]) for name in settings[0]}
+    program, columns = (
+        algorithm.program(settings[0]),
+        {name: np.array([s[name] for s in settings]) for name in settings[0]},
+    )
     names, weights = list(program.variables), np.resize([1, -0.5, 0, 2, 0.25, -1, 1.5], program.size)
 
     kernels = {}

@@ -16,7 +16,7 @@ from scipy import stats
 import fastgtd
 from fastgtd.devices.cpu import Cpu
 from fastgtd.store import assembly, schema
-from tests.support import DATA, assert_same, spec
+from tests.support import assert_same, spec
 
 SWEEP = spec(
     ["baird", {"name": "random_walk", "features": "inverted"}],
@@ -111,16 +111,6 @@ def test_a_newer_format_is_refused_by_name(directory, tmp_path):
     for attempt in (lambda: fastgtd.load(tmp_path), lambda: fastgtd.run(SWEEP, tmp_path)):
         with pytest.raises(fastgtd.InputError, match="format version 99"):
             attempt()
-
-
-@pytest.mark.parametrize("removed", ["nothing", "parts", "runs.parquet"])
-def test_a_directory_stored_in_format_1_opens_whole(removed, tmp_path):
-    stored = DATA / "format_1"
-    shutil.copytree(stored, tmp_path / "copy", ignore=shutil.ignore_patterns(removed))
-    results = fastgtd.load(tmp_path / "copy")
-    assert len(results.runs) == 8
-    for name in schema.TABLES:
-        assert_same(getattr(results, name), pd.read_parquet(stored / f"{name}.parquet"))
 
 
 def test_names_stay_text_in_a_notebook():

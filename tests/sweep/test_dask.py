@@ -10,6 +10,8 @@ from distributed import Client, LocalCluster
 import fastgtd
 from fastgtd.devices.cpu import Cpu
 from fastgtd.store.directory import Store
+from fastgtd.store.unfinished import Unfinished
+from fastgtd.sweep import runner
 from tests.support import assert_same, cli, spec
 
 USER_CODE = """
@@ -49,11 +51,22 @@ def test_users_code_travels_and_a_killed_worker_changes_no_row(tmp_path, monkeyp
         assert_same(fastgtd.run(sweep, tmp_path / "out", client=client).runs, local.runs)
         assert killed[0] not in client.run(os.getpid, on_error="ignore").values()
 
+        monkeypatch.setattr(Store, "add", lambda store, result: (saved.append(type(result)), add(store, result)))
+        monkeypatch.setattr(runner, "SAVE_SECONDS", 0)
+        long_run, saved = spec("baird", {"name": "tdc", "alpha": 0.005}, 3000, 1), []
+        assert_same(fastgtd.run(long_run, tmp_path / "long", client=client).runs, fastgtd.run(long_run).runs)
+        assert saved[0] is Unfinished
+
         (tmp_path / "small.toml").write_text(
             'steps = 50\nseeds = 4\ntask = "baird"\nalgorithm = {name = "td", alpha = 0.1}'
         )
         done = cli("run", "small.toml", "--scheduler", cluster.scheduler_address, cwd=tmp_path)
         assert "Computed 4 runs" in done.stdout
+
+        client.run(exec, "import fastgtd.digests; fastgtd.digests.source_digest = lambda: 'another version'")
+        with pytest.raises(fastgtd.InputError, match=r"worker at tcp://127\S+ has another version"):
+            fastgtd.run(sweep, tmp_path / "refused", client=client)
+        assert fastgtd.load(tmp_path / "refused").runs.empty
 
 
 def test_a_bad_address_is_named():
