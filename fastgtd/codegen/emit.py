@@ -41,7 +41,7 @@ class Chunk(Expressions):
         self._into.at(self.place(target, span.row)).store(span.position, value, span.width)
 
     def _scatters(self, assignment: Assignment, is_local: bool) -> bool:
-        """A short vector that is being rewritten anyway takes its features in the same pass, if that visits them all."""
+        """A short vector that is rewritten anyway takes its features in the same pass, if that visits them all."""
         active, size = self.transitions.source.sparse_length, assignment.target.shape.size
         return bool(active) and (
             assignment.base is assignment.target or is_local or self.plan.wide or size > 3 * active

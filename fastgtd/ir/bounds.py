@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-# Features, ratios and parameters are taken to be at most this large, and parameters that are not 0 at least its inverse.
+# Features, ratios and parameters are taken to be at most this large, and nonzero parameters at least its inverse.
 MODERATE = 1e15
 # Kernels treat anything smaller as 0.
 SMALLEST = sys.float_info.min

@@ -170,8 +170,8 @@ class Trace:
             found |= zip(self._leaves(name), values)
         if _is_too_long(ordered(found.values())):
             raise InputError(
-                f"The rule {self.learner.rule.name} takes over {MOST_NODES:,} operations a step here, which is too much "
-                "code to compile. Work on whole vectors, not element by element, or use fewer actions."
+                f"The rule {self.learner.rule.name} takes over {MOST_NODES:,} operations a step here, which is too "
+                "much code to compile. Work on whole vectors, not element by element, or use fewer actions."
             )
         return found
 

@@ -25,7 +25,8 @@ STEPS, SEEDS, P = 5, (0, 1, 2), (0.5, -2.0)
 # S is a scalar, V a vector (on a network, a gradient), M a matrix, K an array of three, I a whole number, and A
 # whichever kind is being made. A lower-case letter is a truth value of that kind.
 ATOMS = {
-    "S": "step.reward|step.rho|step.rho|step.gamma|step.previous.rho|p|zero|state.s|delta|delta|f64(0.5)|f64(-3)|f64(0)",
+    "S": "step.reward|step.rho|step.rho|step.gamma|step.previous.rho|p|zero|state.s|delta|delta|"
+    "f64(0.5)|f64(-3)|f64(0)",
     "V": "x|x|x|y|y|state.w|state.h|state.z|step.previous.x|ramp",
     "M": "state.m|state.m|np.outer(x, y)|np.eye(n)",
     "K": "np.array([step.reward, p, delta])|np.array([1.0, step.rho, -2.0])",
@@ -45,8 +46,9 @@ OWN = {
     "S": (
         "{V} @ {V}|{V} @ x|x @ {V}|np.dot({V}, {V})|np.inner({V}, y)|np.vdot({M}, {M})|np.sum({X})|np.mean({X})|"
         "np.max({X})|np.min({X})|np.linalg.norm({X})|np.linalg.norm({X}, 1)|np.linalg.norm({X}, np.inf)|{V}[0]|{V}[-1]|"
-        "{M}[0, -1]|{K}[1]|{K} @ {K}|(x + {V})[{I} % n]|{K}[np.argmin({K})]|1.0 * {I}|step.value({V})|step.td_error({V})|"
-        "np.max([{S}, {S}])|np.sum((x + {V})[{v}])|step.random.uniform()|step.random.normal({S}, 2.0)|max({S}, {S})"
+        "{M}[0, -1]|{K}[1]|{K} @ {K}|(x + {V})[{I} % n]|{K}[np.argmin({K})]|1.0 * {I}|step.value({V})|"
+        "step.td_error({V})|np.max([{S}, {S}])|np.sum((x + {V})[{v}])|"
+        "step.random.uniform()|step.random.normal({S}, 2.0)|max({S}, {S})"
     ),
     "V": (
         "{M} @ {V}|{V} @ {M}|np.dot({M}, x)|{M}[0]|{M}[:, -1]|{V}[::-1]|np.sum({M}, axis=0)|np.mean({M}, axis=1)|"
@@ -58,8 +60,10 @@ OWN = {
         "np.outer({V}, {V})|{M} + {V}|{M} * {V}[:, None]|{M}.T|np.transpose({M})|{M} @ {M}|np.where({v}, {M}, {M})|"
         "np.linalg.solve(np.eye(n) * 4 + {M}, {M})|np.reshape({M}[::-1], (n, n))"
     ),
-    "K": "np.array([{S}, {S}, {S}])|np.linalg.solve(np.array([{K}, {K}, {K}]) + 3 * np.eye(3), {K})|np.stack([{V}, x, y]) @ {V}",
-    "I": "np.argmax({X})|np.argmin({X})|{I} & {I}|np.bitwise_or({I}, 2)|{I} ^ 5|{I} // 2|{I} % 3|{I} - {I}|{I} * {I}|~{I}",
+    "K": "np.array([{S}, {S}, {S}])|np.linalg.solve(np.array([{K}, {K}, {K}]) + 3 * np.eye(3), {K})|"
+    "np.stack([{V}, x, y]) @ {V}",
+    "I": "np.argmax({X})|np.argmin({X})|{I} & {I}|np.bitwise_or({I}, 2)|{I} ^ 5|{I} // 2|{I} % 3|"
+    "{I} - {I}|{I} * {I}|~{I}",
 }
 TRUTHS = (
     "{A} > 0|{A} < {A}|{A} <= {S}|{A} >= {A}|{A} == {A}|{A} != 0|np.isfinite({A})|np.isnan({A})|np.isinf({A})|~{a}|"
