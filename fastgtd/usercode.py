@@ -1,5 +1,6 @@
 """A user's function: loading it from a file, and pointing at its line if it fails."""
 
+import builtins
 import importlib
 import linecache
 import runpy
@@ -7,10 +8,11 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
+from threading import RLock
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -18,6 +20,7 @@ from fastgtd.errors import InputError, unknown
 
 PACKAGE = Path(__file__).parent
 INSTALLED = {"site-packages", "dist-packages"}
+_lock = RLock()
 
 
 @cache
@@ -39,16 +42,16 @@ def names_a_function(name: str) -> bool:
 class _FromSource(SourceFileLoader):
     """Python trusts bytecode whose source has the same size and second, which a quick edit keeps."""
 
+    def __init__(self, name: str, path: str, their_builtins: dict[str, Any]) -> None:
+        super().__init__(name, path)
+        self._builtins = their_builtins
+
     def get_code(self, fullname: str) -> CodeType:
         return self.source_to_code(self.get_data(self.path), self.path)
 
-    @classmethod
-    def find_spec(cls, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec = None if name in sys.builtin_module_names else PathFinder.find_spec(name, path, target)
-        if not (spec and spec.origin and isinstance(spec.loader, SourceFileLoader) and is_theirs(spec.origin)):
-            return None
-        spec.loader = cls(name, spec.origin)
-        return spec
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__builtins__"] = self._builtins
+        super().exec_module(module)
 
 
 def _their_modules() -> list[str]:
@@ -65,21 +68,53 @@ def _their_modules() -> list[str]:
     return [name for name in list(sys.modules) if name.partition(".")[0] in theirs - {"__main__", "__mp_main__"}]
 
 
-@contextmanager
-def _fresh_imports(folder: Path) -> Iterator[None]:
-    """Whatever of their own the user has imported already, as in a notebook, is put back afterwards."""
-    imported = {name: sys.modules.pop(name) for name in _their_modules()}
-    sys.path.insert(0, str(folder))
-    sys.meta_path.insert(0, _FromSource)
-    importlib.invalidate_caches()
-    try:
-        yield
-    finally:
-        sys.meta_path.remove(_FromSource)
-        sys.path.remove(str(folder))
-        for name in _their_modules():
-            del sys.modules[name]
-        sys.modules.update(imported)
+class _FreshImports:
+    """The user's modules as one load of their file sees them, whatever they have imported already in a notebook."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._is_in_force = str(folder), False
+        self._modules: dict[str, ModuleType] = {}
+        self._answers: dict[object, ModuleType] = {}
+        # An import inside a function comes long after the load.
+        self.builtins = vars(builtins) | {"__import__": self._import}
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = None if name in sys.builtin_module_names else PathFinder.find_spec(name, path, target)
+        if not (spec and spec.origin and isinstance(spec.loader, SourceFileLoader) and is_theirs(spec.origin)):
+            return None
+        spec.loader = _FromSource(name, spec.origin, self.builtins)
+        return spec
+
+    @contextmanager
+    def in_force(self) -> Iterator[None]:
+        with _lock:
+            imported = {name: sys.modules.pop(name) for name in _their_modules()}
+            sys.modules.update(self._modules)
+            sys.path.insert(0, self._folder)
+            sys.meta_path.insert(0, self)
+            importlib.invalidate_caches()
+            self._is_in_force = True
+            try:
+                yield
+            finally:
+                self._is_in_force = False
+                sys.meta_path.remove(self)
+                sys.path.remove(self._folder)
+                self._modules = {name: sys.modules.pop(name) for name in _their_modules()}
+                sys.modules.update(imported)
+
+    def _import(
+        self, name: str, globals: Any = None, locals: Any = None, fromlist: Sequence[str] | None = (), level: int = 0
+    ) -> ModuleType:
+        if isinstance(fromlist, list):
+            # Not a statement but C code, such as pickle's, which then looks for the module in sys.modules.
+            return __import__(name, globals, locals, fromlist, level)
+        with _lock:
+            statement = name, fromlist, level, level and globals["__package__"]
+            if statement not in self._answers:
+                with nullcontext() if self._is_in_force else self.in_force():
+                    self._answers[statement] = __import__(name, globals, locals, fromlist or (), level)
+            return self._answers[statement]
 
 
 def load_function(reference: str, folder: Path) -> Callable[..., Any]:
@@ -89,8 +124,8 @@ def load_function(reference: str, folder: Path) -> Callable[..., Any]:
     if not path.is_file():
         raise InputError(f"'{reference}' needs the file {path}, which does not exist.")
     try:
-        with _fresh_imports(path.parent):
-            namespace = runpy.run_path(str(path), run_name=path.stem)
+        with (imports := _FreshImports(path.parent)).in_force():
+            namespace = runpy.run_path(str(path), {"__builtins__": imports.builtins}, path.stem)
     except Exception as error:
         raise InputError(f"Could not load {path.name}. {blame(error, str(path))}") from None
     if not callable(namespace.get(name)):

@@ -166,12 +166,13 @@ def test_a_function_that_ignores_its_seed_is_run_again_each_time_and_never_mixed
     ("file", "line"),
     [("mine.py", "import mine as m"), ("lib/h.py", "from lib import h as m"), ("far/away.py", "import away as m")],
 )
-def test_an_edit_to_a_helper_that_a_notebook_has_imported(file, line, monkeypatch):
+@pytest.mark.parametrize("place", ["head", "first"])
+def test_an_edit_to_a_helper_that_a_notebook_has_imported(file, line, place, monkeypatch):
     Path(file).parent.mkdir(exist_ok=True)
     monkeypatch.setattr(sys, "dont_write_bytecode", False)
     monkeypatch.syspath_prepend("far" if "far" in file else ".")
     Path(file).write_text("K = 1.5")
-    write_rule("m.K", line)
+    write_rule("m.K", **{place: line})
     notebook, before = {}, set(sys.modules)
     exec(line, notebook)
     first = run(algorithm={"name": "rule.py:rule", "alpha": 0.1}).runs
@@ -182,6 +183,17 @@ def test_an_edit_to_a_helper_that_a_notebook_has_imported(file, line, monkeypatc
     assert sys.modules[notebook["m"].__name__] is notebook["m"]
     for name in {"mine", "lib", "lib.h", "away"} - before:
         sys.modules.pop(name, None)
+
+
+def test_a_task_may_import_and_unpickle_as_it_is_made(monkeypatch):
+    monkeypatch.syspath_prepend(".")
+    Path("kinds.py").write_text("class Prize:\n    size = 3")
+    head = (
+        "def prize():\n    import kinds, pickle\n    return kinds.Prize.size + pickle.loads(b'ckinds\\nPrize\\n.').size"
+    )
+    write_task("", "prize()", head)
+    assert fastgtd.geometry("task.py:task").true_values == pytest.approx([60, 60])
+    del sys.modules["kinds"]
 
 
 def test_merging_refuses_other_draws_and_another_rule():
