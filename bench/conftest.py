@@ -31,10 +31,10 @@ def timed(benchmark, request):
     """Times a job, with the yardstick before each round, and adds a row for each round."""
 
     def time(job, name, implementation, updates=None, cores=1, is_headline=False):
+        if benchmark.disabled:
+            return benchmark(job)
         sticks = []
         with machine.pinned(cores):
-            if benchmark.disabled:
-                return benchmark(job)
             job()
             rounds = 7 if is_headline and not request.config.getoption("quick") else 3
             benchmark.group = name
