@@ -1,11 +1,13 @@
-"""Rewrite the docs' tables of rules and tasks from the registries: make docs"""
+"""Rewrite the docs' lists of rules, tasks and functions from the registries: make docs"""
 
 import inspect
 import re
+import textwrap
 from pathlib import Path
 
 import fastgtd
 from fastgtd.algorithms import RULES
+from fastgtd.tracing.guards import allowed_names
 
 DOCS = Path(__file__).parent
 
@@ -50,6 +52,7 @@ def registry_sections():
     return {
         "algorithms.md": {"rules": rule_table("state_values")},
         "control.md": {"rules": rule_table("action_values", "optimal_values")},
+        "extending.md": {"functions": textwrap.fill(", ".join(map(code, allowed_names())), 120)},
         "tasks.md": {"tasks": markdown(["Name", "Task and source", "Parameters"], tasks)},
         "studies.md": {"studies": markdown(["Name", "Study"], studies)},
     }

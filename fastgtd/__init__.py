@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from fastgtd.tasks.registry import make_task as make_task
     from fastgtd.theory.geometry import geometry as geometry
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Each name is imported on first use, so that a command pays only for the libraries that it needs.
 _HOMES = {
