@@ -276,14 +276,14 @@ def _extreme(name: str, function: np.ufunc, beats: Callable[[Value, Value], Valu
         return None
 
     def rewrite(known: Rewriter, a: Node, b: Node) -> Node | None:
-        orders = [(first, second) for first, second in ((a, b), (b, a)) if not known.bounds(second).may_be_nan]
+        orders = [(first, second) for first, second in ((a, b), (b, a)) if not known.bounds(first).may_be_nan]
         return known.node(plain, *orders[0]) if orders else None
 
-    # One instruction, which is right when the second argument is not NaN.
+    # One instruction, right when the first argument is not NaN. Of 0 and −0 it gives the second, as NumPy does.
     plain = Operation(
         f"plain_{name}",
         lambda a, b: function(a, b),
-        lambda a, b: beats(b, a).where(b, a),
+        lambda a, b: beats(a, b).where(a, b),
         TWO_FLOATS,
         rewrite=settled,
         bounds=bounds,
@@ -291,7 +291,7 @@ def _extreme(name: str, function: np.ufunc, beats: Callable[[Value, Value], Valu
     return Operation(
         name,
         function,
-        lambda a, b: (beats(b, a) | b.differs(b)).where(b, a),
+        lambda a, b: (beats(a, b) | a.differs(a)).where(a, b),
         TWO_FLOATS,
         rewrite=rewrite,
         bounds=bounds,

@@ -98,6 +98,9 @@ def clip(
     a: Operand, a_min: Operand = None, a_max: Operand = None, *, min: Operand = None, max: Operand = None
 ) -> Symbol:
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
+    if not (low is None or high is None or np.ndim(low) or np.ndim(high)):
+        # Between two numbers, NumPy leaves a zero its sign.
+        return symbol(np.minimum(high, np.maximum(low, symbol(a))))
     a = symbol(a).copy() if low is None else np.maximum(symbol(a), low)
     return a if high is None else np.minimum(a, high)
 

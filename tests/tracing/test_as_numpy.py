@@ -32,6 +32,7 @@ def assert_as_numpy(rule, log=LOG, **parameters):
         "np.sign(0.1 * (x - s.previous.x * 0 - x))",
         "np.clip((x - w) / s.rho, -1, 1)",
         "np.clip(1 / (s.rho * (x - 0.5)), -1, 1)",
+        "np.tanh(1 / np.maximum(-s.rho * x, 0)) + np.tanh(1 / np.clip(-s.rho * x, 0, 1)) / 2",
         "x * np.minimum(np.log1p(np.exp(1000 * s.reward)), 3)",
         "x * np.log(np.exp(709.5 * s.reward))",
         "x + 0 * np.log(s.rho)",
