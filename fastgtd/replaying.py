@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from fastgtd.algorithms import find_rule
 from fastgtd.algorithms.models import Linear
 from fastgtd.algorithms.parameters import Parameter, whole
+from fastgtd.algorithms.registry import RuleLike
 from fastgtd.errors import InputError
 from fastgtd.ir.leaves import Lag, Side
 from fastgtd.learning.configure import Algorithm, Setting, as_numpy
@@ -75,7 +76,7 @@ def _compiled(
 
 
 def replay(
-    algorithm: Any,
+    algorithm: RuleLike,
     transitions: Any,
     w0: ArrayLike | None = None,
     h0: ArrayLike | None = None,

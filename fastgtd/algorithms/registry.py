@@ -123,7 +123,10 @@ def _starts(declared: Declared) -> dict[str, Start]:
     return dict.fromkeys(declared.split() if isinstance(declared, str) else declared, 0.0)
 
 
-def find_rule(name: str | Callable[..., Any], folder: Path = Path()) -> Rule:
+RuleLike = str | Rule | Callable[..., Any]
+
+
+def find_rule(name: RuleLike, folder: Path = Path()) -> Rule:
     """The rule meant by a built-in name, by "file.py:function" relative to `folder`, or by an object."""
     if isinstance(name, Rule):
         return name

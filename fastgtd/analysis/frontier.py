@@ -19,7 +19,7 @@ from fastgtd.store.assembly import wilson
 from fastgtd.sweep.execution import runner_for
 from fastgtd.sweep.grid import STEPS, AlgorithmEntry, TaskEntry, entries, size
 from fastgtd.sweep.plan import Plan, entry_plans, joined
-from fastgtd.sweep.spec import Spec, read_spec
+from fastgtd.sweep.spec import Spec, SpecLike, read_spec
 
 if TYPE_CHECKING:
     from fastgtd.sweep.runner import Runner
@@ -164,7 +164,7 @@ def _finish(lines: list[Line], spec: Spec, over: str, column: str, runner: "Runn
 
 
 def frontier(
-    spec: Any,
+    spec: SpecLike,
     over: str = "alpha",
     level: float = 0.5,
     *,

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from fastgtd.algorithms import RULES, Rule
-from fastgtd.analysis.settings import Settings, Where, is_null, is_off, settings_of
+from fastgtd.analysis.settings import ResultsLike, Settings, Where, is_null, is_off, settings_of
 from fastgtd.analysis.statistics import RATES
 from fastgtd.blas import one_blas_thread
 from fastgtd.errors import InputError
@@ -18,7 +18,7 @@ from fastgtd.tasks import TASKS, Task, make_task
 OUTCOMES = ["hits", "misses", "false_alarms", "correct_rejections", "unavailable"]
 
 
-def predictions(source: Any, *, soft: bool = False, where: Where = None) -> pd.DataFrame:
+def predictions(source: ResultsLike, *, soft: bool = False, where: Where = None) -> pd.DataFrame:
     """For each setting and `criterion`: how often a radius above 1 foretold that a run would diverge.
 
     The sweep needs keep = ["stability"]. Each run counts in one of `hits`, `misses`, `false_alarms`,
@@ -27,10 +27,10 @@ def predictions(source: Any, *, soft: bool = False, where: Where = None) -> pd.D
     settings = settings_of(source, where)
     if not all(map(settings.has, schema.RADII)):
         raise InputError('These results hold no radii. Run the sweep with keep = ["stability"].')
-    fate = "soft_diverged" if soft else "diverged"
-    runs, counts = settings.rows("runs", fate, *schema.RADII), []
+    column = "soft_diverged" if soft else "diverged"
+    runs, counts = settings.rows("runs", column, *schema.RADII), []
     for radius in schema.RADII:
-        known, unstable, diverged = runs[radius].notna(), runs[radius] > 1 + MARGIN, runs[fate]
+        known, unstable, diverged = runs[radius].notna(), runs[radius] > 1 + MARGIN, runs[column]
         stable = known & ~unstable
         kinds = [unstable & diverged, stable & diverged, unstable & ~diverged, stable & ~diverged, ~known]
         sums = pd.DataFrame(dict(zip(OUTCOMES, kinds))).groupby(runs["config_id"]).sum().reset_index()

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -230,7 +230,10 @@ def _from_runs(runs: pd.DataFrame) -> Settings:
     return Settings(_with_rates(table.reset_index(drop=True)), parameters, task_parameters, None, read)
 
 
-def settings_of(source: Any, where: Where = None) -> Settings:
+ResultsLike: TypeAlias = Results | str | Path | pd.DataFrame | Settings
+
+
+def settings_of(source: ResultsLike, where: Where = None) -> Settings:
     """From results, their directory, or a DataFrame shaped like `runs`."""
     if isinstance(source, Settings):
         return source.where(where)

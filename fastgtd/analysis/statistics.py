@@ -11,7 +11,7 @@ from scipy import special
 
 from fastgtd.algorithms import RULES
 from fastgtd.analysis.scores import Criterion, criterion_of, kept_curves, margin, require_share, run_scores, scored
-from fastgtd.analysis.settings import Columns, Settings, Where, label, settings_of
+from fastgtd.analysis.settings import Columns, ResultsLike, Settings, Where, label, settings_of
 from fastgtd.errors import InputError, spelling
 from fastgtd.learning.modifiers import OPTIONS
 from fastgtd.store import schema
@@ -47,7 +47,9 @@ def _edges(rivals: Settings, winner: pd.Series) -> str:
     return ", ".join(found)
 
 
-def best(source: Any, criterion: Any = "mean", *, by: Columns = (), where: Where = None) -> pd.DataFrame:
+def best(
+    source: ResultsLike, criterion: str | Criterion = "mean", *, by: Columns = (), where: Where = None
+) -> pd.DataFrame:
     """Each algorithm's best setting on each task, and for each value of the columns `by`.
 
     One diverged run makes a setting's `score` infinite. The score comes from the seeds that chose the
@@ -126,8 +128,8 @@ def _comparisons(
 
 
 def compare(
-    source: Any,
-    criterion: Any = "mean",
+    source: ResultsLike,
+    criterion: str | Criterion = "mean",
     *,
     baseline: str | None = None,
     by: Columns = (),
@@ -163,7 +165,12 @@ def _tolerance_rank(n: int, coverage: float, confidence: float) -> int:
 
 
 def tolerance_band(
-    source: Any, criterion: Any = "final", *, coverage: float = 0.9, confidence: float = 0.95, where: Where = None
+    source: ResultsLike,
+    criterion: str | Criterion = "final",
+    *,
+    coverage: float = 0.9,
+    confidence: float = 0.95,
+    where: Where = None,
 ) -> pd.DataFrame:
     """For each setting, a `low` and a `high` that hold `coverage` of single runs, of any distribution.
 
@@ -174,7 +181,7 @@ def tolerance_band(
     settings = settings_of(source, where)
     is_curve = str(criterion).startswith("curve_")
     if is_curve:
-        column = kept_curves(settings, spelling(criterion.removeprefix("curve_"), schema.ERRORS, "error"))
+        column = kept_curves(settings, spelling(str(criterion).removeprefix("curve_"), schema.ERRORS, "error"))
         runs = settings.rows("runs", column).rename(columns={column: "score"})
     else:
         runs = run_scores(settings, criterion_of(settings, criterion))

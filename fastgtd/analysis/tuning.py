@@ -17,7 +17,7 @@ from fastgtd.store.results import Results
 from fastgtd.sweep.axes import plain
 from fastgtd.sweep.execution import runner_for
 from fastgtd.sweep.plan import Plan, make_plan
-from fastgtd.sweep.spec import Spec, read_spec
+from fastgtd.sweep.spec import Spec, SpecLike, read_spec
 
 
 def fresh_directory(out: str | Path, criterion: Criterion) -> Path:
@@ -45,7 +45,7 @@ def _set_aside_if_outdated(directory: Path, ids: set[str], seeds: np.ndarray, sp
 
 
 def tune(
-    spec: Any,
+    spec: SpecLike,
     out: str | Path | None = None,
     workers: int | None = None,
     device: str = "cpu",

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from fastgtd.algorithms import find_rule
 from fastgtd.algorithms.parameters import Parameter, whole
+from fastgtd.algorithms.registry import RuleLike
 from fastgtd.errors import InputError, spelling
 from fastgtd.learning.configure import Algorithm
 from fastgtd.tasks import Task
-from fastgtd.tasks.registry import one_task
+from fastgtd.tasks.registry import TaskLike, one_task
 from fastgtd.theory.affine import AffineRule, Unavailable, spectral_radius
 from fastgtd.theory.geometry import geometry, seen_by
 from fastgtd.theory.moments import SecondMoments
@@ -23,6 +24,8 @@ LYAPUNOV_STEPS, LYAPUNOV_SEEDS = 40_000, 64
 # How many standard errors above 0 an exponent must be to count as growth.
 SIGNIFICANT = 3
 
+T = TypeVar("T")
+
 
 class Stability:
     """Each figure is computed when first read. One that cannot be is None, and `unavailable` says why."""
@@ -33,7 +36,7 @@ class Stability:
         self._program = algorithm.program(self.parameters)
         self._reasons: dict[str, str] = {}
 
-    def _attempt(self, name: str, compute: Callable[[], Any]) -> Any:
+    def _attempt(self, name: str, compute: Callable[[], T]) -> T | None:
         try:
             return compute()
         except Unavailable as reason:
@@ -45,7 +48,7 @@ class Stability:
         return AffineRule(self._program, self._task, self._policy)
 
     @cached_property
-    def _update(self) -> Any:
+    def _update(self) -> np.ndarray | None:
         return self._attempt("expected", lambda: self._rule.expected(self.parameters, self._rule.visible))
 
     @cached_property
@@ -70,33 +73,37 @@ class Stability:
     @cached_property
     def fixed_point(self) -> np.ndarray | None:
         """The w, within the span of the features, that the expected update leaves alone."""
+        if (update := self._update) is None:
+            return None
 
         def solve() -> np.ndarray:
-            system, offset = np.eye(len(self._update)) - self._update[:, :-1], self._update[:, -1]
+            system, offset = np.eye(len(update)) - update[:, :-1], update[:, -1]
             theta = np.linalg.lstsq(system, offset, rcond=1e-13)[0]
             if np.linalg.norm(system @ theta - offset) > 1e-6 * np.linalg.norm(offset):
                 raise Unavailable("the expected update has no fixed point")
             return (self._rule.visible @ theta)[: self._program.size]
 
-        return None if self._update is None else self._attempt("fixed_point", solve)
+        return self._attempt("fixed_point", solve)
 
     @cached_property
-    def _moments(self) -> Any:
+    def _moments(self) -> SecondMoments | None:
         return self._attempt("mean_square", lambda: SecondMoments(self._rule, self.parameters))
 
     @cached_property
     def mean_square_radius(self) -> float | None:
-        return self._moments and self._attempt("mean_square", lambda: self._moments.radius)
+        moments = self._moments
+        return self._attempt("mean_square", lambda: moments.radius) if moments else None
 
     @cached_property
     def noise_floor(self) -> float | None:
         """The limit of the mean squared value error of w; inf if there is none."""
-        return self._moments and self._attempt("noise_floor", lambda: self._moments.noise_floor)
+        moments = self._moments
+        return self._attempt("noise_floor", lambda: moments.noise_floor) if moments else None
 
     def mean_squared_error(self, steps: int) -> np.ndarray | None:
         """The exact mean of RMSVE² over all trajectories, after 0 to `steps` updates of w."""
         steps = Parameter("steps", range=whole(0, 10**7), is_integer=True).checked(steps, "mean_squared_error")
-        return self._moments and self._moments.error_curve(steps)
+        return self._moments.error_curve(steps) if self._moments else None
 
     def _exponents(self, alphas: Any, steps: int, seeds: int) -> tuple[np.ndarray, np.ndarray]:
         from fastgtd.stability.lyapunov import lyapunov
@@ -106,7 +113,7 @@ class Stability:
         return lyapunov(self._program, self._task, self._policy, columns, steps, seeds)
 
     @cached_property
-    def _lyapunov(self) -> Any:
+    def _lyapunov(self) -> tuple[np.ndarray, np.ndarray] | None:
         return self._attempt("lyapunov", lambda: self._exponents(None, LYAPUNOV_STEPS, LYAPUNOV_SEEDS))
 
     @property
@@ -223,7 +230,7 @@ class Stability:
 
 
 def analyze(
-    task: Any, algorithm: Any, *, policy: int | None = None, seed: int | None = None, **parameters: Any
+    task: TaskLike, algorithm: RuleLike, *, policy: int | None = None, seed: int | None = None, **parameters: Any
 ) -> Stability:
     """The stability of `algorithm` with `parameters` on `task`, or on the task with that name.
 

@@ -10,7 +10,7 @@ from fastgtd.errors import InputError
 from fastgtd.store.results import Results
 from fastgtd.store.seeds import Shard
 from fastgtd.sweep.plan import Group, kept_values, make_plan
-from fastgtd.sweep.spec import read_spec
+from fastgtd.sweep.spec import SpecLike, read_spec
 
 if TYPE_CHECKING:
     from fastgtd.sweep.runner import Runner
@@ -40,7 +40,7 @@ def runner_for(out: str | Path | None, workers: int | None, device: str, shard: 
 
 
 def run(
-    spec: Any,
+    spec: SpecLike,
     out: str | Path | None = None,
     workers: int | None = None,
     device: str = "cpu",
@@ -89,7 +89,7 @@ class Estimate:
 
 
 def dry_run(
-    spec: Any,
+    spec: SpecLike,
     out: str | Path | None = None,
     workers: int | None = None,
     device: str = "cpu",

@@ -157,7 +157,10 @@ def spec_file(source: str | Path) -> Path:
     return STUDIES / f"{spelling(str(source), study_names(), 'study')}.toml"
 
 
-def read_spec(source: Any) -> Spec:
+SpecLike = str | Path | Mapping[str, Any] | Spec
+
+
+def read_spec(source: SpecLike) -> Spec:
     """From a path, a study's name, or a dict shaped like the TOML."""
     if isinstance(source, Spec):
         return source

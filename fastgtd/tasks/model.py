@@ -6,6 +6,7 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import sparse
 
 from fastgtd.algorithms.models import Linear, Model, n_weights
@@ -31,24 +32,24 @@ class Task:
     def __init__(
         self,
         name: str,
-        transitions: Any,
-        rewards: Any,
-        discount: Any,
+        transitions: ArrayLike | Outcomes,
+        rewards: ArrayLike,
+        discount: ArrayLike,
         features: Any = None,
-        target: Any = None,
-        behavior: Any = None,
-        start: Any = None,
-        initial_weights: Any = None,
+        target: ArrayLike | None = None,
+        behavior: ArrayLike | None = None,
+        start: ArrayLike | None = None,
+        initial_weights: ArrayLike | None = None,
         *,
-        interest: Any = None,
-        active: Any = None,
+        interest: ArrayLike | None = None,
+        active: ArrayLike | None = None,
         model: Model = Linear(),  # noqa: B008
     ) -> None:
         self.name, self.model = str(name), model
         self.dynamics = _dynamics(transitions, rewards, discount, target, behavior, start, interest, active)
         self._set_features(features, initial_weights)
 
-    def _set_features(self, features: Any, initial_weights: Any) -> None:
+    def _set_features(self, features: Any, initial_weights: ArrayLike | None) -> None:
         self.feature_rows, self.by_action = validation.feature_rows(features, self.n_states, self.n_actions)
         shape = (n_weights(self.model, self.n_features),)
         given = np.zeros(shape) if initial_weights is None else initial_weights
@@ -159,7 +160,14 @@ class Task:
 
 
 def _dynamics(
-    transitions: Any, rewards: Any, discount: Any, target: Any, behavior: Any, start: Any, interest: Any, active: Any
+    transitions: ArrayLike | Outcomes,
+    rewards: ArrayLike,
+    discount: ArrayLike,
+    target: ArrayLike | None,
+    behavior: ArrayLike | None,
+    start: ArrayLike | None,
+    interest: ArrayLike | None,
+    active: ArrayLike | None,
 ) -> Dynamics:
     outcomes, shape = validation.listed_outcomes(transitions)
     (states, actions), (state, action, probability, next_state) = shape, outcomes
@@ -172,7 +180,7 @@ def _dynamics(
     active = validation.numbers("active", 1 if active is None else active, (), (policies, states))
     active = np.broadcast_to(active != 0, (policies, states))
 
-    def per_outcome(name: str, value: Any) -> np.ndarray:
+    def per_outcome(name: str, value: ArrayLike) -> np.ndarray:
         shapes = [(), shape, (*shape, states)]
         listed = [state.shape, (policies, len(state))] if isinstance(transitions, Outcomes) else []
         array = validation.numbers(name, value, *shapes, *listed)

@@ -12,6 +12,8 @@ from fastgtd.tasks.model import Task
 if TYPE_CHECKING:
     import pandas as pd
 
+    from fastgtd.tasks.registry import TaskLike
+
 
 def with_recognizer(task: Task, recognizer: Any) -> Task:
     """The task whose target is the behavior, filtered by c[s, a] or c[a]: π = cb/Σcb (Precup et al. 2006)."""
@@ -33,7 +35,7 @@ def with_recognizer(task: Task, recognizer: Any) -> Task:
     return task.replace(target=np.where(mass > 0, weights / np.where(mass > 0, mass, 1), task.behavior))
 
 
-def ratio_statistics(task: Any, n: int = 10, seed: int = 0) -> "pd.DataFrame":
+def ratio_statistics(task: "TaskLike", n: int = 10, seed: int = 0) -> "pd.DataFrame":
     """The exact mean, largest value and variance of ρ, and of its product over up to `n` steps.
 
     A row is a policy and a number of steps. Products start in the stationary distribution, and stop

@@ -161,7 +161,10 @@ def _drawn(family: TaskFamily, seed: int) -> Task:
     return family.draw(seed)
 
 
-def find_task(name: str | Task | TaskFamily | TaskMaker | Callable[..., Task], folder: Path = Path()) -> TaskMaker:
+TaskLike = str | Path | Task | TaskFamily | TaskMaker | Callable[..., Task]
+
+
+def find_task(name: TaskLike, folder: Path = Path()) -> TaskMaker:
     """What makes the task meant by `name`. Files are relative to `folder`."""
     if isinstance(name, TaskMaker):
         return name
@@ -185,7 +188,7 @@ def find_task(name: str | Task | TaskFamily | TaskMaker | Callable[..., Task], f
     return TaskMaker(known, TASKS[known], is_builtin=True)
 
 
-def one_task(task: Any, seed: int | None) -> Task:
+def one_task(task: TaskLike, seed: int | None) -> Task:
     """The `Task` meant by an object or a name, and by `seed` if each seed draws its own."""
     task = task if isinstance(task, Task | TaskFamily) else make_task(task)
     if isinstance(task, Task):
@@ -195,7 +198,7 @@ def one_task(task: Any, seed: int | None) -> Task:
     return task.draw(INSTANCE.checked(seed, task.name))
 
 
-def make_task(name: str | Task | Callable[..., Task], **parameters: Any) -> Any:
+def make_task(name: TaskLike, **parameters: Any) -> Any:
     """A built-in task, "file.npz", "file.py:function" or "gymnasium:Id", with `parameters` set.
 
     Where each seed draws its own task, this gives a `TaskFamily`; pass `seed` for that seed's `Task`.

@@ -5,6 +5,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import sparse
 
 from fastgtd.algorithms.models import n_weights
@@ -12,8 +13,8 @@ from fastgtd.algorithms.registry import Learns
 from fastgtd.errors import InputError, spelling
 from fastgtd.tasks import Task
 from fastgtd.tasks.dynamics import Dynamics
-from fastgtd.tasks.registry import one_task
-from fastgtd.tasks.validation import dense, numbers
+from fastgtd.tasks.registry import TaskLike, one_task
+from fastgtd.tasks.validation import Rows, dense, numbers
 from fastgtd.theory import ERRORS
 
 MOST_DENSE_FEATURES = 10_000
@@ -34,7 +35,7 @@ def dynamics_for(task: Task, learns: Learns) -> Dynamics:
     return task.dynamics.optimal if learns == "optimal_values" else task.dynamics
 
 
-def _scaled(weights: np.ndarray, rows: Any) -> Any:
+def _scaled(weights: np.ndarray, rows: Rows) -> Rows:
     return sparse.diags_array(weights) @ rows if sparse.issparse(rows) else weights[:, None] * rows
 
 
@@ -63,7 +64,7 @@ class Geometry:
         self.value_bound = dynamics.largest_reward * self._worth.horizon[self.reachable].max()
 
     @cached_property
-    def _state_features(self) -> Any:
+    def _state_features(self) -> Rows:
         """Each state's features; with action values, their mean under the target."""
         if not self._by_action:
             return self.features
@@ -72,14 +73,14 @@ class Geometry:
         return sparse.csr_array((target.ravel(), np.arange(target.size), row_starts)) @ self.features
 
     @cached_property
-    def _difference(self) -> Any:
+    def _difference(self) -> Rows:
         """(I − P)X."""
         if not self._model.is_linear:
             raise InputError("This task's values are not linear in the weights, so only rmsve is defined.")
         return self.features - self._worth.discounted @ self._state_features
 
     @cached_property
-    def _weighted(self) -> Any:
+    def _weighted(self) -> Rows:
         """XᵀD."""
         if self.features.shape[1] > MOST_DENSE_FEATURES:
             raise InputError(
@@ -136,7 +137,7 @@ class Geometry:
         whitened = self._whitened(np.column_stack([self.A, self.b]))
         return whitened[:, :-1], whitened[:, -1]
 
-    def residual(self, error: str) -> tuple[Any, np.ndarray]:
+    def residual(self, error: str) -> tuple[Rows, np.ndarray]:
         """The M and c for which the error is ‖Mw − c‖."""
         root = np.sqrt(self.distribution)
         match spelling(error, (*ERRORS, "rmstde"), "error"):
@@ -155,19 +156,19 @@ class Geometry:
         y = _scaled(dynamics.discount[policy], self._state_features[next_state])
         return _scaled(root, x - y), root * dynamics.reward[policy]
 
-    def _error(self, error: str, w: Any) -> Any:
+    def _error(self, error: str, w: ArrayLike) -> Any:
         w = self._weights(w)
         matrix, offset = self.residual(error)
         sizes = np.linalg.norm((matrix @ w.reshape(-1, w.shape[-1]).T).T - offset, axis=1)
         return sizes.reshape(w.shape[:-1])[()]
 
-    def _weights(self, w: Any) -> np.ndarray:
+    def _weights(self, w: ArrayLike) -> np.ndarray:
         w, size = numbers("w", w), n_weights(self._model, self.features.shape[1])
         if w.shape[-1:] != (size,):
             raise InputError(f"`w` has shape {w.shape}, and this task has {size} weights.")
         return w
 
-    def rmsve(self, w: Any) -> Any:
+    def rmsve(self, w: ArrayLike) -> Any:
         """The value error ‖Xw − v‖."""
         if self._model.is_linear:
             return self._error("rmsve", w)
@@ -175,19 +176,19 @@ class Geometry:
         values = np.stack([self._model.value(weights, x) for x in self.features]).T
         return np.sqrt((values - self.true_values) ** 2 @ self.distribution)
 
-    def rmspbe(self, w: Any) -> Any:
+    def rmspbe(self, w: ArrayLike) -> Any:
         """The projected Bellman error √((b − Aw)ᵀC⁺(b − Aw))."""
         return self._error("rmspbe", w)
 
-    def rmsbe(self, w: Any) -> Any:
+    def rmsbe(self, w: ArrayLike) -> Any:
         """The Bellman error ‖r̄ + PXw − Xw‖."""
         return self._error("rmsbe", w)
 
-    def rmstde(self, w: Any) -> Any:
+    def rmstde(self, w: ArrayLike) -> Any:
         """The TD error √E[ρδ²]."""
         return self._error("rmstde", w)
 
-    def mspbe_gradient(self, w: Any) -> np.ndarray:
+    def mspbe_gradient(self, w: ArrayLike) -> np.ndarray:
         """The gradient of the squared projected error, −2AᵀC⁺(b − Aw)."""
         matrix, offset = self._projected_residual
         return 2 * (self._weights(w) @ matrix.T - offset) @ matrix
@@ -227,7 +228,9 @@ class Geometry:
 _known: WeakKeyDictionary[Task, dict[tuple[int, str], Geometry]] = WeakKeyDictionary()
 
 
-def geometry(task: Any, policy: int | None = None, seed: int | None = None, learns: Learns | None = None) -> Geometry:
+def geometry(
+    task: TaskLike, policy: int | None = None, seed: int | None = None, learns: Learns | None = None
+) -> Geometry:
     """The exact geometry of a task, or of the one with that name.
 
     Give `policy` if it has several, and `seed` if each seed draws its own. `learns` is "state_values",

@@ -1,12 +1,12 @@
 """Plots over the steps of a run."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fastgtd.analysis.plots import style
-from fastgtd.analysis.scores import criterion_of, margin, unmeasured
-from fastgtd.analysis.settings import REMEDIES, Columns, Settings, Where, label, pooled, settings_of
+from fastgtd.analysis.scores import Criterion, criterion_of, margin, unmeasured
+from fastgtd.analysis.settings import REMEDIES, Columns, ResultsLike, Settings, Where, label, pooled, settings_of
 from fastgtd.analysis.statistics import tolerance_band, winners
 from fastgtd.errors import spelling
 from fastgtd.store import schema
@@ -23,10 +23,10 @@ def _line_keys(settings: Settings, by: Columns) -> list[str]:
 
 
 def learning_curves(
-    source: Any,
+    source: ResultsLike,
     error: str | None = None,
     *,
-    criterion: Any = "mean",
+    criterion: str | Criterion = "mean",
     band: str | None = "confidence",
     by: Columns = (),
     where: Where = None,
@@ -56,7 +56,7 @@ def learning_curves(
         tuned = settings.subset(settings.table["algorithm"] == row["algorithm"]).axes
         told = (*keys, *(REMEDIES if "remedy" in keys else ()))
         name = f"{line.name} {label(row, [each for each in tuned if each not in told])}".strip()
-        alive, name = np.isfinite(mean), name + style.fates(row)
+        alive, name = np.isfinite(mean), name + style.divergence_note(row)
         handles += ax.plot(step[alive], mean[alive], color=line.color, ls=line.dashes, lw=1.5, label=name)
         if band == "tolerance":
             low, high = tolerance_band(line.settings, f"curve_{error}")[["low", "high"]].to_numpy().T
@@ -77,7 +77,7 @@ def learning_curves(
     return style.titled(ax, title.strip(), "step", error.upper())
 
 
-def survival(source: Any, *, by: Columns = (), where: Where = None, ax: "Axes | None" = None) -> "Axes":
+def survival(source: ResultsLike, *, by: Columns = (), where: Where = None, ax: "Axes | None" = None) -> "Axes":
     """The share of runs that have not yet diverged: for each setting, or if over 8 for each algorithm.
 
     A ring at the last step marks the share that did not diverge even softly.
@@ -92,7 +92,7 @@ def survival(source: Any, *, by: Columns = (), where: Where = None, ax: "Axes | 
         theirs = runs["config_id"].isin(line.settings.table["config_id"])
         times, counts = np.unique(runs.loc[theirs, "diverged_at"], return_counts=True)
         shares, end = 1 - np.cumsum([0, *counts, 0]) / row["n_runs"], line.settings.first["steps"]
-        look = {"color": line.color, "ls": line.dashes, "label": line.name + style.fates(row)}
+        look = {"color": line.color, "ls": line.dashes, "label": line.name + style.divergence_note(row)}
         handles += ax.step([first, *times, end], shares, where="post", **look)
         ax.plot(end, 1 - row["soft_divergence_rate"], "o", color=line.color, mfc="none", clip_on=False)
     ax.set(xscale="log", ylim=(-0.03, 1.03))

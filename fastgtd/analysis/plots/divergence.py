@@ -7,7 +7,7 @@ import pandas as pd
 
 from fastgtd.analysis.plots import style
 from fastgtd.analysis.predictions import builtin_recipe, stable_limits
-from fastgtd.analysis.settings import Columns, Settings, Where, pooled, settings_of
+from fastgtd.analysis.settings import Columns, ResultsLike, Settings, Where, pooled, settings_of
 from fastgtd.errors import InputError
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def _pooling(settings: Settings, *shown: str) -> str:
 
 
 def divergence_map(
-    source: Any,
+    source: ResultsLike,
     x: str = "alpha",
     y: str | None = None,
     *,
@@ -113,7 +113,7 @@ def divergence_map(
 
 
 def divergence_rate(
-    source: Any,
+    source: ResultsLike,
     over: str = "alpha",
     *,
     boundaries: bool = True,

@@ -7,7 +7,7 @@ import pandas as pd
 
 from fastgtd.analysis.plots import style
 from fastgtd.analysis.scores import Criterion, criterion_of, margin, run_scores, scored
-from fastgtd.analysis.settings import Columns, Where, settings_of
+from fastgtd.analysis.settings import Columns, ResultsLike, Where, settings_of
 from fastgtd.analysis.statistics import winners
 from fastgtd.errors import InputError
 from fastgtd.terminal import percent
@@ -38,10 +38,10 @@ def _ring_key(table: pd.DataFrame) -> list[Any]:
 
 
 def sensitivity(
-    source: Any,
+    source: ResultsLike,
     over: str = "alpha",
     *,
-    criterion: Any = "mean",
+    criterion: str | Criterion = "mean",
     by: Columns = (),
     where: Where = None,
     ax: "Axes | None" = None,
@@ -72,7 +72,12 @@ def sensitivity(
 
 
 def waterfall(
-    source: Any, *, criterion: Any = "mean", by: Columns = (), where: Where = None, ax: "Axes | None" = None
+    source: ResultsLike,
+    *,
+    criterion: str | Criterion = "mean",
+    by: Columns = (),
+    where: Where = None,
+    ax: "Axes | None" = None,
 ) -> "Axes":
     """A dot for the score of every setting, in a column for each algorithm.
 
@@ -103,7 +108,9 @@ def waterfall(
     return style.titled(ax, f"{style.shared_title(settings)} (every setting)".strip(), "", _name(judged))
 
 
-def remedies(source: Any, *, criterion: Any = "mean", where: Where = None, ax: "Axes | None" = None) -> "Axes":
+def remedies(
+    source: ResultsLike, *, criterion: str | Criterion = "mean", where: Where = None, ax: "Axes | None" = None
+) -> "Axes":
     """The best setting of each algorithm with each modifier. A bar spans the middle 90% of its seeds."""
     settings = settings_of(source, where)
     judged = criterion_of(settings, criterion)

@@ -4,11 +4,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fastgtd.algorithms.registry import RuleLike
 from fastgtd.analysis.plots import style
 from fastgtd.errors import InputError
 from fastgtd.sweep.execution import runner_for
 from fastgtd.sweep.plan import make_plan
 from fastgtd.sweep.spec import read_spec
+from fastgtd.tasks.registry import TaskLike
 from fastgtd.tasks.validation import dense
 from fastgtd.theory import geometry as exact
 
@@ -40,7 +42,13 @@ def _trajectory(sweep: dict[str, Any]) -> tuple[str, np.ndarray, np.ndarray, int
 
 
 def weights(
-    task: Any, algorithm: Any, *, steps: int = 1000, seed: int = 0, ax: "Axes | None" = None, **parameters: Any
+    task: TaskLike,
+    algorithm: RuleLike,
+    *,
+    steps: int = 1000,
+    seed: int = 0,
+    ax: "Axes | None" = None,
+    **parameters: Any,
 ) -> "Axes":
     """Each weight over one run, which is the run that a sweep makes with this `seed`.
 
@@ -63,7 +71,7 @@ def weights(
     return style.titled(ax, f"{name}, {mode}", "step", "weight")
 
 
-def geometry(task: Any, *, policy: int | None = None, seed: int | None = None, ax: "Axes | None" = None) -> "Axes":
+def geometry(task: TaskLike, *, policy: int | None = None, seed: int | None = None, ax: "Axes | None" = None) -> "Axes":
     """The true values above the space that the features span, and three solutions within it.
 
     Distance is RMSVE. The solutions span at most a plane, drawn obliquely, with the true values straight

@@ -1,15 +1,15 @@
 """The plot of how fast a sweep ran."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fastgtd.analysis.plots import style
-from fastgtd.analysis.settings import settings_of
+from fastgtd.analysis.settings import ResultsLike, settings_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-def throughput(source: Any, *, ax: "Axes | None" = None) -> "Axes":
+def throughput(source: ResultsLike, *, ax: "Axes | None" = None) -> "Axes":
     """Each algorithm's updates per second of one worker, counting those really made, and no compiling."""
     timings = settings_of(source).read("timings").to_pandas()
     keys = ["algorithm", *(name for name in ("task", "device") if timings[name].nunique() > 1)]

@@ -79,7 +79,7 @@ def legend(ax: "Axes", handles: Sequence[Any], **place: Any) -> None:
         text.set(text="\n".join(lines), parse_math=False)
 
 
-def fates(row: Mapping[str, Any]) -> str:
+def divergence_note(row: Mapping[str, Any]) -> str:
     """What a legend says of divergence, if there was any."""
     if not row["soft_divergence_rate"]:
         return ""

@@ -14,7 +14,7 @@ from fastgtd.analysis.report.findings import cautions, counted, findings
 from fastgtd.analysis.report.overview import Overview
 from fastgtd.analysis.report.tables import comparison_tables, main_table, prediction_tables
 from fastgtd.analysis.scores import criterion_of
-from fastgtd.analysis.settings import Settings, settings_of
+from fastgtd.analysis.settings import ResultsLike, Settings, settings_of
 from fastgtd.errors import InputError, optional_module, unknown
 from fastgtd.store.commands import load, status
 from fastgtd.store.results import Results
@@ -82,7 +82,7 @@ def _write(out: Path, files: dict[str, bytes]) -> None:
         raise InputError(f"Cannot write to {out}: {error.strerror}. Choose another directory with `out`.") from None
 
 
-def report(source: Any, out: str | Path | None = None, *, criterion: str | None = None) -> Path:
+def report(source: ResultsLike, out: str | Path | None = None, *, criterion: str | None = None) -> Path:
     """Write report.html, the figures as PDF, and the main table as table.md and table.tex.
 
     Gives the page's path. The files go in `out`, by default the folder "report" within the results.
