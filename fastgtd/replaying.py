@@ -1,7 +1,7 @@
 """`replay`: run a rule over logged transitions."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,6 +22,12 @@ from fastgtd.tasks.logs import Log, read_log
 from fastgtd.tasks.validation import numbers
 
 SEED = Parameter("seed", range=whole(0, 2**53), is_integer=True)
+NEEDS_A_TASK = "With these parameters the rule makes random draws, which a log cannot give. Use a sweep."
+
+
+def _require_columns(names: Set[str], log: Log) -> None:
+    if missing := sorted(names - log.fields.keys()):
+        raise InputError(f"The rule also needs the columns: {', '.join(missing)}. Add them to the transitions.")
 
 
 @dataclass(frozen=True)
@@ -34,12 +40,18 @@ class LoggedTransitions:
     truncates: bool
     n_actions: int = 1
 
+    def _row(self, lag: Lag) -> int:
+        if not isinstance(lag, int):
+            raise InputError(NEEDS_A_TASK)
+        return self.time - lag
+
     def field(self, name: str, lag: Lag) -> np.float64:
-        row = self.time - int(lag)
+        row = self._row(lag)
+        _require_columns({name}, self.log)
         return self.log.fields[name][row] if row >= 0 else np.float64(0)
 
     def features(self, side: Side, lag: Lag, action: int) -> np.ndarray:
-        row = self.time - int(lag)
+        row = self._row(lag)
         return (self.log.x_next if side == "next" and row >= 0 else self.log.x)[max(row, 0)].copy()
 
     def next_target(self, lag: Lag, action: int) -> float:
@@ -49,16 +61,20 @@ class LoggedTransitions:
         return rule_draw_now(self.seed, self.time, draw, count)
 
 
-def _as_python(learner: Learner, log: Log, initial: Mapping[str, np.ndarray], seed: int) -> dict[str, np.ndarray]:
-    size, truncates = log.x.shape[1], log.truncates
+def _as_python(
+    learner: Learner, log: Log, initial: Mapping[str, np.ndarray], seed: int
+) -> tuple[dict[str, np.ndarray], int]:
+    """The variables at the end, and the most directions that the rule returned."""
+    size, truncates, most = log.x.shape[1], log.truncates, 0
     state = {name: each.initial(learner.values, initial["w"], size) for name, each in learner.variables.items()}
     state |= initial
     with np.errstate(all="ignore"):
         for time in range(len(log.x)):
-            after, _ = learner.update(LoggedTransitions(log, time, seed, truncates), state)
+            after, directions = learner.update(LoggedTransitions(log, time, seed, truncates), state)
+            most = max(most, directions)
             # State is floats of a fixed shape, whatever a rule assigns to it.
             state = {name: np.full(np.shape(state[name]), after[name], float)[()] for name in state}
-    return state
+    return state, most
 
 
 def _compiled(
@@ -68,6 +84,9 @@ def _compiled(
     from fastgtd.evaluation.exact import Unwatched
     from fastgtd.experience.log import LogSource
 
+    if "second" in program.lags:
+        raise InputError(NEEDS_A_TASK)
+    _require_columns(program.fields, log)
     columns = {name: np.array([value]) for name, value in setting.items()}
     starts = {name: value[None, None] for name, value in initial.items()}
     runs = simulate(program, LogSource(log), Unwatched(len(log.x)), columns, np.array([seed]), initial=starts)
@@ -95,22 +114,25 @@ def replay(
     if rule.learns == "optimal_values":
         raise InputError(f"{rule.name} needs the features of every next action, which a log lacks. Use a sweep.")
     seed = 0 if "seed" in rule.parameters else SEED.checked(parameters.pop("seed", 0), "replay")
-    configured = Algorithm(rule, size, n_actions=1, truncates=log.truncates)
+    # A rule that is being debugged is never traced, so it may print, and keep what it sees.
+    is_traced = compiled or rule.is_builtin
+    assumed = None if is_traced else 2 * any(name.lower() == "alpha" for name in (*parameters, *rule.parameters))
+    configured = Algorithm(rule, size, n_actions=1, truncates=log.truncates, directions=assumed)
     setting = configured.setting(parameters)
-    program = configured.program(setting)
-    if "second" in program.lags or program.buffer or not program.model.is_linear:
-        raise InputError(f"{rule.name} makes random draws with these parameters, which a log cannot give. Use a sweep.")
-    if missing := sorted(program.fields - log.fields.keys()):
-        raise InputError(f"{rule.name} also needs the columns: {', '.join(missing)}. Add them to the transitions.")
-
     learner = Learner(rule, as_numpy(setting | {"steps": float(len(log.x))}), Linear())
+    if learner.setup.buffer or not learner.setup.model.is_linear:
+        raise InputError(NEEDS_A_TASK)
+
     w = numbers("w0", np.zeros(size) if w0 is None else w0, (size,))
     h = learner.variables["h"].initial(setting, w, size) if h0 is None else numbers("h0", h0, (size,))
     initial = {"w": w if w0 is not None else learner.variables["w"].initial(setting, w, size), "h": h}
-    learned = (
-        initial | _compiled(program, setting, log, initial, seed)
-        if compiled
-        else _as_python(learner, log, initial, seed)
-    )
-    average = {"average": learned[program.reported]} if program.reported != "w" else {}
+    if compiled:
+        learned = initial | _compiled(configured.program(setting), setting, log, initial, seed)
+    else:
+        learned, directions = _as_python(learner, log, initial, seed)
+        if directions and not is_traced:
+            # Only now is it known which parameters had no effect.
+            replace(configured, directions=directions).setting(parameters)
+    reported = learner.setup.reported
+    average = {"average": learned[reported]} if reported != "w" else {}
     return SimpleNamespace(w=learned["w"], h=learned["h"], **average)

@@ -143,12 +143,22 @@ def quoted_line(filename: str, number: int) -> str:
     return f"{filename}, line {number}:\n    {linecache.getline(filename, number).strip()}".rstrip()
 
 
+class Refusal(InputError):
+    """It names its own line, since it is found only after that line has run."""
+
+    def __init__(self, filename: str, number: int, reason: str) -> None:
+        super().__init__(f"{quoted_line(filename, number)}\n{reason}" if filename else reason)
+
+
 def blame(error: BaseException, filename: str) -> str:
     """The error, after the deepest line of the user's own code that led to it."""
     frames = traceback.extract_tb(error.__traceback__)
     entered = next((i for i, frame in enumerate(frames) if frame.filename == filename), len(frames))
-    theirs = [frame for frame in frames[entered:] if frame.filename == filename or is_theirs(frame.filename)]
+    # A dataclass's methods come from "<string>".
+    written = {filename} | {frame.filename for frame in frames if is_theirs(frame.filename)} - {"<string>"}
+    theirs = [frame for frame in frames[entered:] if frame.filename in written]
     # NumPy wraps an error that it meets while filling an array.
     error = error.__cause__ if isinstance(error.__cause__, InputError) else error
     cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+    cause = "\n".join([cause, *getattr(error, "__notes__", ())])
     return f"{quoted_line(theirs[-1].filename, theirs[-1].lineno or 0)}\n{cause}" if theirs else cause

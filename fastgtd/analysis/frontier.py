@@ -14,7 +14,7 @@ from fastgtd.algorithms.parameters import Parameter
 from fastgtd.analysis.scores import require_share
 from fastgtd.blas import one_blas_thread
 from fastgtd.errors import InputError, spelling
-from fastgtd.learning.configure import Algorithm
+from fastgtd.learning.modifiers import OPTIONS
 from fastgtd.store.assembly import wilson
 from fastgtd.sweep.execution import runner_for
 from fastgtd.sweep.grid import STEPS, AlgorithmEntry, TaskEntry, entries, size
@@ -117,7 +117,7 @@ def _grid(entry: TaskEntry | AlgorithmEntry, over: str) -> tuple[list[float], bo
     if isinstance(entry, TaskEntry):
         declared = entry.maker.parameters | {"steps": STEPS}
     else:
-        declared = Algorithm(entry.rule).parameters
+        declared = OPTIONS | entry.rule.parameters
     parameter = declared.get(over.lower(), Parameter(over))
     just_inside = grid[0] + min(0.5, (grid[1] - grid[0]) / 2)
     return grid, parameter.is_integer or not parameter.range.allows(just_inside)

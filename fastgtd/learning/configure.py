@@ -43,6 +43,10 @@ class Algorithm:
     n_actions: int = 2
     task_model: Model = Linear()  # noqa: RUF009
     truncates: bool = False
+    # How many the rule returns, where that is known without tracing it.
+    directions: int | None = None
+    # Of a network that it is to run on. A rule may count on that many weights.
+    width: int = 0
 
     @cached_property
     def _defaults(self) -> Setting:
@@ -57,8 +61,9 @@ class Algorithm:
     def outline(self) -> Trace:
         """The rule on its own."""
         model, sizes = self.task_model if self.rule.nonlinear else Linear(), DIRECTIONS.values()
-        first = self._trace(self._defaults, sizes, model)
-        if not self.rule.is_builtin and first.fingerprint != self._trace(self._defaults, sizes, model).fingerprint:
+        switches = ({"width": self.width} if self.width else {}) | self._defaults
+        first = self._trace(switches, sizes, model)
+        if not self.rule.is_builtin and first.fingerprint != self._trace(switches, sizes, model).fingerprint:
             raise InputError(
                 f"The rule {self.rule.name} does something different each time that it is called. "
                 "Keep what must persist in `state`, and draw from step.random."
@@ -71,12 +76,12 @@ class Algorithm:
         return (_parameters if self.rule.is_builtin else _parameters.__wrapped__)(self)
 
     def _accepted(self) -> dict[str, Parameter]:
-        rule, directions = self.rule, self.outline.directions
+        rule, directions = self.rule, self.outline.directions if self.directions is None else self.directions
         applied = [*DIRECTIONS.values()][:directions]
         sizes = [name for name in DIRECTIONS.values() if name in (*applied, *rule.parameters)]
         starts = {start for declared in (rule.scalars, rule.vectors, rule.matrices) for start in declared.values()}
         named = [name for name in DIRECTIONS.values() if name in (*sizes, *starts)]
-        traits = Traits(rule, directions, tuple(sizes), self.outline.uses_ratio)
+        traits = Traits(rule, directions, tuple(sizes), self.directions is not None or self.outline.uses_ratio)
         options = [each for kind in MODIFIERS for each in kind.accepted(traits)]
         accepted = [
             *(OPTIONS[name] for name in (*named, *["eta"] * ("beta" in named))),

@@ -81,9 +81,7 @@ class Learner:
 
     def _parameter(self, name: str, step: Step) -> Scalar:
         if name not in self.values:
-            raise InputError(
-                f"It needs {name} only at some parameter values. Always return as many directions, even if 0."
-            )
+            raise InputError(f"It needs {name}. Give that, and always return as many directions, even if 0.")
         value = self.values[name]
         for each in self.modifiers if name in DIRECTIONS.values() else ():
             value = each.step_size(name, value, step)

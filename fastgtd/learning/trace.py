@@ -25,8 +25,9 @@ from fastgtd.learning.program import Behavior, Program
 from fastgtd.tracing import arrays, guards
 from fastgtd.tracing.arrays import Array, Part
 from fastgtd.tracing.branches import every_path
+from fastgtd.tracing.side_effects import no_side_effects
 from fastgtd.tracing.symbols import Symbol, origin_of, symbol
-from fastgtd.usercode import blame, file_of
+from fastgtd.usercode import Refusal, blame, file_of
 
 MOST_MATRIX_WEIGHTS = MOST_NETWORK_INPUTS = 512
 MOST_NODES = 12_000
@@ -96,9 +97,10 @@ def _watched(rule: Rule) -> Iterator[None]:
         with ExitStack() as stack:
             if not rule.is_builtin:
                 stack.enter_context(guards.lists_as_arrays())
-                stack.enter_context(guards.no_outside_randomness())
+                stack.enter_context(no_side_effects(rule.function))
+                stack.enter_context(guards.watched())
             yield
-    except guards.FrozenDraw as error:
+    except Refusal as error:
         raise InputError(f"The rule {rule.name} cannot be compiled. {error}") from None
     except Exception as error:
         if isinstance(error, InputError) and rule.is_builtin:

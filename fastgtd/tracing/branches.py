@@ -36,7 +36,12 @@ class Paths:
 
     def explore(self, assumed: dict[Node, bool]) -> Mapping[str, Symbol]:
         self._paths, self._assumed, self._met, self._before_path = self._paths + 1, assumed, {}, self._operations
-        result, met = self._function(), list(self._met.items())
+        try:
+            result, met = self._function(), list(self._met.items())
+        except Exception as error:
+            if (assumed or self._met) and not isinstance(error, InputError):
+                error.add_note("Both sides of every `if` and `assert` are compiled, so neither may raise.")
+            raise
         for depth, (test, condition) in reversed(list(enumerate(met))):
             other = self.explore(assumed | {earlier: True for earlier, _ in met[:depth]} | {test: False})
             result = {name: _chosen(condition, result[name], other[name]) for name in result}

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache, partial, reduce
+from functools import cache, partial, reduce, wraps
+from inspect import signature
 from typing import Any, TypeVar
 
 import numpy as np
@@ -58,6 +59,8 @@ def _ufunc(ufunc: np.ufunc, compute: Callable[..., Symbol], *operands: Symbol) -
         result = apply(ops.MINIMUM, result, (abs(operands[1]) - 1).array)
     if kind is int and ufunc in (np.floor_divide, np.remainder):
         result = apply(ops.SELECT, operands[1].array, result, Array.of(ZERO))
+    if kind is int and ufunc is np.reciprocal:
+        result = arrays.cast(result, int)
     if kind is int:
         # Whole numbers are held as floats, and have no −0.
         result = apply(ops.ADD, result, Array.of(ZERO), kind=int)
@@ -256,6 +259,23 @@ def norm(x: Operand, ord: float | str | None = None, axis: int | None = None) ->
     return total(abs(x), axis) if ord == 1 else largest(abs(x), axis)
 
 
+def _keeping_dimensions(reduction: Callable[..., Symbol]) -> Callable[..., Symbol]:
+    @wraps(reduction)
+    def reduced(*args: Operand, keepdims: bool = False, **options: Operand) -> Symbol:
+        result = reduction(*args, **options)
+        if not keepdims:
+            return result
+        given = signature(reduction).bind(*args, **options).arguments
+        shape = symbol(next(iter(given.values()))).memory.sum(given.get("axis"), keepdims=True).shape
+        return Symbol(arrays.reshaped(result.array, shape))
+
+    return reduced
+
+
+REDUCTIONS = (np.sum, np.mean, np.max, np.amax, np.min, np.amin, np.argmax, np.argmin, np.any, np.all, np.linalg.norm)
+FUNCTIONS.update({each: _keeping_dimensions(FUNCTIONS[each]) for each in REDUCTIONS})
+
+
 # Making and rearranging arrays
 
 
@@ -278,34 +298,44 @@ def full_like(a: Operand, fill_value: Operand, dtype: type | None = None) -> Sym
 
 FUNCTIONS[np.zeros_like] = lambda a, dtype=None: full_like(a, 0, dtype)
 FUNCTIONS[np.ones_like] = lambda a, dtype=None: full_like(a, 1, dtype)
-FUNCTIONS[np.stack] = lambda rows: symbol(list(rows))
 FUNCTIONS[np.shape] = lambda a: symbol(a).shape
 FUNCTIONS[np.ndim] = lambda a: symbol(a).ndim
 FUNCTIONS[np.size] = lambda a: symbol(a).size
 
 
+@traces(np.stack)
+def stack(arrays: Sequence[Operand], axis: int = 0) -> Symbol:
+    rows = symbol(list(arrays))
+    return _along(rows, -1 - axis)[0].copy()
+
+
 @traces(np.concatenate)
-def concatenate(vectors: Sequence[Operand]) -> Symbol:
+def concatenate(vectors: Sequence[Operand], axis: int = 0) -> Symbol:
     pieces = [symbol(each).array for each in vectors]
-    if any(len(each.shape) != 1 for each in pieces):
+    if axis not in (0, -1) or any(len(each.shape) != 1 for each in pieces):
         raise InputError("np.concatenate can be compiled for vectors only.")
     return Symbol(arrays.joined(pieces))
 
 
-@traces(np.reshape)
-def reshape(a: Operand, shape: int | tuple[int, ...]) -> Symbol:
+def _rearranged(a: Operand, rearrange: Callable[[np.ndarray], np.ndarray]) -> Symbol:
+    """A view or a copy, whichever NumPy would make."""
     a = symbol(a)
-    old, new = a.shape, np.empty(a.shape, np.int8).reshape(shape).shape
-    view = View(a, partial(arrays.reshaped, shape=new), ("reshape", new), partial(arrays.reshaped, shape=old))
-    # NumPy copies a transposed matrix in order to reshape it.
-    return view.copy() if not old or (isinstance(a, View) and len(old) == 2) else view
+    before = a.memory
+    after = rearrange(before)
+    forth, back = (partial(arrays.reshaped, shape=each.shape) for each in (after, before))
+    view = View(a, forth, ("reshape", after.shape), after, back)
+    return view if a.shape and np.may_share_memory(before, after) else view.copy()
+
+
+FUNCTIONS[np.reshape] = lambda a, shape: _rearranged(a, lambda memory: memory.reshape(shape))
 
 
 @traces(np.ravel)
 def ravel(a: Operand) -> Symbol:
-    return reshape(a, -1)
+    return _rearranged(a, np.ravel)
 
 
 @traces(np.transpose)
 def transpose(a: Operand) -> Symbol:
-    return View(symbol(a), arrays.transposed, "transpose", arrays.transposed)
+    a = symbol(a)
+    return View(a, arrays.transposed, "transpose", a.memory.T, arrays.transposed)

@@ -3,21 +3,28 @@
 import dis
 import inspect
 import sys
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache, wraps
+from itertools import pairwise, takewhile
 from threading import RLock
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from fastgtd.errors import InputError
-from fastgtd.tracing.symbols import FUNCTIONS, UFUNCS, Symbol, holds_symbols, symbol
-from fastgtd.usercode import is_ours, is_theirs, quoted_line
+from fastgtd.tracing.symbols import FUNCTIONS, UFUNCS, Symbol, holds_symbols, on_lost_write, symbol
+from fastgtd.usercode import Refusal, is_ours, is_theirs
 
 RANDOM_MODULES = ("random", "_random", "secrets", "numpy.random")
 ALLOWED = "A rule may use arithmetic, if/else, loops of fixed length and the NumPy functions in docs/extending.md."
+FROZEN_DRAW = (
+    "A draw from np.random or random would be the same at every step. "
+    "Use step.random.uniform() or step.random.normal(), or draw a constant outside the rule."
+)
+HANDLER = "A kernel raises no exceptions, so this could never catch one. Test for the case with `if`."
+LOST_WRITE = "A NumPy array was written in place with a traced value. Start from np.zeros_like(step.x)."
 _lock = RLock()
 
 
@@ -51,10 +58,6 @@ def lists_as_arrays() -> Iterator[None]:
                 setattr(module, name, function)
 
 
-class FrozenDraw(InputError):
-    """It names its own line, since it is found only as the function returns."""
-
-
 def _is_random(value: object) -> bool:
     if isinstance(value, list | tuple | dict):
         items = value.values() if isinstance(value, dict) else value
@@ -83,7 +86,8 @@ def _dotted_names(code: CodeType) -> list[tuple[int, list[str]]]:
     return found
 
 
-def _drawing_line(frame: FrameType) -> int | None:
+def _named(frame: FrameType) -> Iterator[tuple[int, object]]:
+    """What each line of the frame's code names, as far as that can be found without running it."""
     scope = frame.f_locals
     for line, (name, *attributes) in _dotted_names(frame.f_code):
         value = scope[name] if name in scope else frame.f_globals.get(name)
@@ -92,51 +96,88 @@ def _drawing_line(frame: FrameType) -> int | None:
                 break
             # NumPy loads `random` on first use.
             value = getattr(np, attribute, None) if value is np else inspect.getattr_static(value, attribute, None)
-        if _is_random(value):
-            return line
-    return None
+        yield line, value
+
+
+@lru_cache(maxsize=256)
+def _handler_lines(code: CodeType) -> list[int]:
+    pairs = pairwise(dis.get_instructions(code))
+    starts = (then for first, then in pairs if first.opname == "PUSH_EXC_INFO" and then.opname != "WITH_EXCEPT_START")
+    return [(each.positions and each.positions.lineno) or code.co_firstlineno for each in starts]
+
+
+class _Watcher:
+    """Python calls `on_event` as each function starts and returns."""
+
+    def __init__(self) -> None:
+        self.refusals: list[Refusal] = []
+        self._written: list[tuple[weakref.ref[object], FrameType, int]] = []
+
+    def _refuse(self, frame: FrameType, line: int, reason: str) -> None:
+        self.refusals = self.refusals or [Refusal(frame.f_code.co_filename, line, reason)]
+
+    def on_lost_write(self, array: np.ndarray) -> None:
+        """`a += v` binds `a` to the result, which is right as long as nothing else holds the old array."""
+        outer = [each for each in _stack(sys._getframe()) if not is_ours(each.f_code.co_filename)]
+        frame = next((each for each in outer if is_theirs(each.f_code.co_filename)), outer[0])
+        frame.f_trace_lines = True
+        self._written.append((weakref.ref(array if array.base is None else array.base), frame, frame.f_lineno))
+
+    def on_event(self, frame: FrameType, event: str, _: object) -> Any:
+        filename = frame.f_code.co_filename
+        if event == "call":
+            frame.f_trace_lines = False
+            return None if is_ours(filename) else self.on_event
+        while self._written and self._written[-1][1] is frame:
+            array, _, line = self._written.pop()
+            if array() is not None:
+                self._refuse(frame, line, LOST_WRITE)
+        if event != "return" or frame.f_code.co_name == "<module>":
+            return self.on_event
+        if is_theirs(filename):
+            self._examine(frame)
+        elif any(map(_is_generator, frame.f_locals.values())):
+            # A library that draws, such as scipy.stats, on behalf of the nearest of the user's lines.
+            for each in takewhile(_is_called_by_rule, _stack(frame)):
+                if is_theirs(each.f_code.co_filename):
+                    self._refuse(each, each.f_lineno, FROZEN_DRAW)
+        return self.on_event
+
+    def _examine(self, frame: FrameType) -> None:
+        handlers = list(_handler_lines(frame.f_code))
+        for line, value in _named(frame):
+            handlers += [line] * (value is suppress)
+            if _is_random(value):
+                self._refuse(frame, line, FROZEN_DRAW)
+        if handlers and any(holds_symbols(each) or hasattr(type(each), "td_error") for each in frame.f_locals.values()):
+            self._refuse(frame, handlers[0], HANDLER)
 
 
 @contextmanager
-def no_outside_randomness() -> Iterator[None]:
-    """A draw from np.random would be made once, now, and frozen into the kernel."""
-    culprits: list[tuple[str, int]] = []
-
-    def watch(frame: FrameType, event: str, _: object) -> Any:
-        if event == "call":
-            frame.f_trace_lines = False
-            return None if is_ours(frame.f_code.co_filename) else watch
-        if event == "return" and is_theirs(frame.f_code.co_filename):
-            culprits.extend((frame.f_code.co_filename, line) for line in [_drawing_line(frame)] if line)
-        elif (
-            event == "return"
-            and frame.f_code.co_name != "<module>"
-            and any(map(_is_generator, frame.f_locals.values()))
-        ):
-            # A library that draws, such as scipy.stats, on behalf of the nearest of the user's lines.
-            callers = (each for each in _callers(frame) if is_theirs(each.f_code.co_filename))
-            culprits.extend((each.f_code.co_filename, each.f_lineno) for each in callers)
-        return watch
-
-    previous = sys.gettrace()
-    sys.settrace(watch)
+def watched() -> Iterator[None]:
+    """Refuses what would happen once, now, and be frozen into the kernel."""
+    watcher, previous = _Watcher(), sys.gettrace()
+    token = on_lost_write.set(watcher.on_lost_write)
+    sys.settrace(watcher.on_event)
     try:
         yield
     finally:
         sys.settrace(previous)
-        if culprits:
-            raise FrozenDraw(
-                f"{quoted_line(*culprits[0])}\nA draw from np.random or random would be the same at every step. "
-                "Use step.random.uniform() or step.random.normal(), or draw a constant outside the rule."
-            ) from None
+        on_lost_write.reset(token)
+        if watcher.refusals:
+            raise watcher.refusals[0] from None
 
 
 def _is_generator(value: object) -> bool:
     return type(value).__name__ in ("Generator", "RandomState", "Random", "SystemRandom") and _is_random(value)
 
 
-def _callers(frame: FrameType | None) -> Iterator[FrameType]:
-    """Up to the engine, or to an import, whose own code may draw as it likes."""
-    while frame and not is_ours(frame.f_code.co_filename) and frame.f_code.co_name != "<module>":
+def _stack(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame:
         yield frame
         frame = frame.f_back
+
+
+def _is_called_by_rule(frame: FrameType) -> bool:
+    """Not the engine, and not an import, whose own code may draw as it likes."""
+    return not is_ours(frame.f_code.co_filename) and frame.f_code.co_name != "<module>"

@@ -13,6 +13,7 @@ from fastgtd.tracing.arrays import Array, apply
 
 # Whole numbers, slices, None and the ellipsis.
 Basic = tuple[int | slice | EllipsisType | None, ...]
+MOST_SCATTERED = 256
 
 
 def _selection(shape: tuple[int, ...], index: Basic) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
@@ -59,6 +60,20 @@ def masked(array: Array, mask: Array, value: Array) -> Array:
     return result
 
 
+def _scattered(array: Array, places: np.ndarray, value: Array) -> Array:
+    """Element by element, which is code in proportion to their number."""
+    if len(places) > MOST_SCATTERED:
+        raise InputError(
+            f"At most {MOST_SCATTERED} elements that are not neighbours can be written at once. Use np.where."
+        )
+    parts, start = [], 0
+    for place, number in sorted((place, number) for number, place in enumerate(places.tolist())):
+        parts += [*arrays.clipped(array, start, place), *arrays.clipped(value, number, number + 1)]
+        start = place + 1
+    parts += arrays.clipped(array, start, array.size)
+    return arrays.reshaped(Array((array.size,), tuple(parts), array.kind), array.shape)
+
+
 def written(array: Array, index: Basic, value: Array) -> Array:
     start, steps, shape = _selection(array.shape, index)
     if np.broadcast_shapes(value.shape, shape) != shape:
@@ -75,6 +90,7 @@ def written(array: Array, index: Basic, value: Array) -> Array:
     if len(array.shape) == 2 and shape == array.shape[:1] and steps == array.shape[1:]:
         return arrays.transposed(written(arrays.transposed(array), (start,), value))
     if value.size > 1:
-        raise InputError("A vector can be written only into neighbouring elements, a row or a column. Use np.where.")
+        value = arrays.elementwise(lambda _, new: new, read(array, index), arrays.cast(value, array.kind))
+        return _scattered(array, places, value)
     mask = arrays.table(np.isin(np.arange(array.size), places), arrays.extent(array.shape))
     return masked(array, Array.of(mask, array.shape), arrays.reshaped(value, ()))

@@ -1,6 +1,8 @@
 """Stand-ins for numbers and arrays, which act as NumPy's do and record what is done to them."""
 
+import inspect
 import numbers
+import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NoReturn, Protocol
@@ -16,14 +18,15 @@ from fastgtd.ir.facts import Ranges
 from fastgtd.ir.nodes import Node, constant
 from fastgtd.tracing import arrays, indexing
 from fastgtd.tracing.arrays import Array
+from fastgtd.usercode import is_ours
 
 # How each of NumPy's functions is traced; `functions.py` fills these.
 UFUNCS: dict[np.ufunc, Callable[..., "Symbol"]] = {}
 FUNCTIONS: dict[Callable[..., object], Callable[..., Any]] = {}
 KINDS = {"b": bool, "i": int, "u": int, "f": float}
 MOST_INDEX_VALUES = 32
-# A real array cannot hold a traced result. It is filled with this NaN, so that any later use of it is caught.
-SPOILED = np.array(0x7FF8_0000_0BAD_0BAD).view(float)
+# Of numbers, these make arrays with no axes, which can be changed in place.
+NEVER_SCALAR = (np.where, np.array, np.asarray, np.copy, np.zeros_like, np.ones_like, np.full_like)
 
 
 class Tracer(Protocol):
@@ -32,6 +35,8 @@ class Tracer(Protocol):
 
 
 tracer: ContextVar[Tracer] = ContextVar("tracer")
+# Told of each real array that was meant to receive a traced result, and could not.
+on_lost_write: ContextVar[Callable[[np.ndarray], None]] = ContextVar("on_lost_write", default=lambda _: None)
 
 
 def _forwarded(function: Any) -> Callable[..., Any]:
@@ -43,6 +48,8 @@ class Symbol(NDArrayOperatorsMixin):
 
     `is_python` marks what would be one of Python's own numbers, whose True + True is 2 where NumPy's is True.
     """
+
+    is_cell = False  # an array with no axes, as opposed to a number
 
     def __init__(self, array: Array, origin: str = "", is_python: bool = False) -> None:
         self._array, self._origin, self.is_python = array, origin, is_python
@@ -62,6 +69,23 @@ class Symbol(NDArrayOperatorsMixin):
     def overwrite(self, array: Array, origin: str) -> None:
         self._array, self._origin = array, origin
 
+    @property
+    def memory(self) -> np.ndarray:
+        """A real array that is laid out as this one would be, from which to learn when NumPy makes a copy."""
+        return np.empty(self.shape, np.int8)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """To `isinstance` in anyone else's code, this is what it stands for."""
+        if is_ours(sys._getframe(1).f_code.co_filename):
+            return type(self)
+        return np.ndarray if self.shape or self.is_cell else self.array.kind if self.is_python else self.dtype.type
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if hasattr(np.ndarray, name) and not name.startswith("_"):
+            raise InputError(f"The method .{name} cannot be compiled.")
+        raise AttributeError(f"an array has no attribute '{name}'")
+
     shape = property(lambda self: self.array.shape)
     ndim = property(lambda self: len(self.shape))
     size = property(lambda self: self.array.size)
@@ -77,10 +101,18 @@ class Symbol(NDArrayOperatorsMixin):
 
     __copy__ = __deepcopy__ = copy
 
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def flatten(self) -> "Symbol":
+        return self.ravel().copy()
+
     def reshape(self, *shape: Any) -> "Symbol":
         return np.reshape(self, shape[0] if len(shape) == 1 else shape)  # type: ignore[return-value]
 
-    def astype(self, dtype: Any) -> "Symbol":
+    def astype(self, dtype: Any, copy: bool = True) -> "Symbol":
+        if not copy and dtype == self.dtype:
+            return self
         if np.dtype(dtype) not in (np.float64, np.int64, np.bool_):
             raise InputError(f"A rule computes with float, int and bool, not with {np.dtype(dtype)}.")
         kind = KINDS[np.dtype(dtype).kind]
@@ -89,22 +121,35 @@ class Symbol(NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **options: Any) -> Any:
         if any(isinstance(each, Selected) for each in inputs):
             return NotImplemented
-        if method != "__call__" or options:
-            raise InputError(f"np.{ufunc.__name__} can be compiled only as a plain call.")
         if ufunc not in UFUNCS:
-            raise InputError(f"np.{ufunc.__name__} cannot be compiled.")
+            raise InputError(f"{_name(ufunc)} cannot be compiled.")
+        if method != "__call__" or set(options) - {"where"} or (options and out is None):
+            raise InputError(f"{_name(ufunc)} can be compiled only as a plain call, or with `out` and `where`.")
         operands = list(map(symbol, inputs))
         result = UFUNCS[ufunc](*operands)
         result = Symbol(result.array, origin_of(ufunc.__name__, *operands), result.is_python)
+        if options:
+            result = symbol(np.where(symbol(options["where"]), result, out[0]))
         return result if out is None else _into(out[0], result)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function not in FUNCTIONS:
-            raise InputError(f"np.{function.__name__} cannot be compiled.")
-        result = FUNCTIONS[function](*args, **kwargs)
-        if type(result) is not Symbol or any(result is each for each in args):
-            return result
-        return Symbol(result.array, origin_of(function.__name__, *args, *sorted(kwargs.items())))
+            raise InputError(f"{_name(function)} cannot be compiled.")
+        out = kwargs.pop("out", None)
+        try:
+            result = FUNCTIONS[function](*args, **kwargs)
+        except TypeError:
+            _require_arguments(function, args, kwargs)
+            raise
+        if type(result) is Symbol and not any(result is each for each in args):
+            result = Symbol(result.array, origin_of(function.__name__, *args, *sorted(kwargs.items())))
+            result.is_cell = function in NEVER_SCALAR
+        return result if out is None else _into(out, result)
+
+    def __invert__(self) -> Any:
+        if self.is_python and self.array.kind is bool:
+            raise InputError("For Python's own True and False, ~ gives −2 and −1. Use `not`.")
+        return super().__invert__()
 
     def __len__(self) -> int:
         if not self.shape:
@@ -117,7 +162,7 @@ class Symbol(NDArrayOperatorsMixin):
     def __getitem__(self, index: Any) -> Any:
         index = self._checked(index)
         if isinstance(index, tuple):
-            view = View(self, lambda whole: indexing.read(whole, index), index)
+            view = View(self, lambda whole: indexing.read(whole, index), index, self.memory[index])
             return view if view.shape else view.copy()
         if index.array.kind is bool:
             return Selected(self.copy(), index)
@@ -155,11 +200,23 @@ class Symbol(NDArrayOperatorsMixin):
         """A whole number with few possible values is followed through each of them, as an `if` is."""
         low, high, *_ = Ranges(MODERATE, lambda _: True)(self.array.node)
         if self.shape or self.array.kind is not int or high - low > MOST_INDEX_VALUES:
-            raise InputError("This value is not known until the run, so it cannot index a list or be a loop's length.")
+            raise InputError(
+                "This value is not known until the run, so it cannot index a list or be a loop's length, unless it is "
+                f"a whole number with at most {MOST_INDEX_VALUES} values. Annotate a parameter as `n: int` to use it."
+            )
         return next((value for value in range(int(low), int(high)) if self == value), int(high))
 
+    def __int__(self) -> int:
+        return self.astype(int).__index__()
+
+    def __format__(self, _: str) -> str:
+        return "<not known until the run>"
+
     def __float__(self) -> NoReturn:
-        raise InputError("This value is not known until the run, so `math`, float() and real arrays cannot take it.")
+        raise InputError(
+            "This value is not known until the run, so `math`, float() and real arrays cannot take it. "
+            "Use NumPy's functions, and np.zeros_like(step.x) for an array to write into."
+        )
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise InputError(
@@ -171,11 +228,21 @@ class View(Symbol):
     """Shares its elements with another array, so that a write to either shows in both."""
 
     def __init__(
-        self, base: Symbol, read: Callable[[Array], Array], how: object, undo: Callable[[Array], Array] | None = None
+        self,
+        base: Symbol,
+        read: Callable[[Array], Array],
+        how: object,
+        memory: np.ndarray,
+        undo: Callable[[Array], Array] | None = None,
     ) -> None:
         """`how` is the index, unless `undo` gives the whole base back from the view."""
         self._base, self._read, self._how, self._undo, self.is_python = base, read, how, undo, False
+        self._memory = memory
         self._seen: Array | None = None
+
+    @property
+    def memory(self) -> np.ndarray:
+        return self._memory
 
     @property
     def array(self) -> Array:
@@ -214,7 +281,15 @@ class Selected(NDArrayOperatorsMixin):
         if ufunc is np.matmul:
             return np.multiply(*inputs).sum()
         result = getattr(ufunc, method)(*(self.spread(each, self.mask) for each in inputs))
+        if out and isinstance(out[0], Selected):
+            _into(out[0].whole, result)
+            return out[0]
         return Selected(result, self.mask)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise InputError(f".{name} of v[mask] cannot be compiled. Use np.where on all of v.")
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Symbol:
         if function.__name__ != "sum" or len(args) + len(kwargs) > 1:
@@ -228,11 +303,28 @@ class Selected(NDArrayOperatorsMixin):
         return np.where(self.mask, self.whole, 0).sum()
 
 
-def _into(out: object, result: Symbol) -> Symbol:
+def _name(function: Callable[..., object]) -> str:
+    homes = (("np.", np), ("np.linalg.", np.linalg))
+    return next((prefix for prefix, home in homes if hasattr(home, function.__name__)), "") + function.__name__
+
+
+def _require_arguments(function: Callable[..., object], args: Any, kwargs: Any) -> None:
+    signature = inspect.signature(FUNCTIONS[function])
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise InputError(
+            f"Only {_name(function)}({', '.join(signature.parameters)}) can be compiled: {error}."
+        ) from None
+
+
+def _into(out: "Symbol | np.ndarray", result: Symbol) -> Symbol:
     if isinstance(out, np.ndarray):
-        # `a += v` takes the value that is returned.
-        out[...] = SPOILED
-    if not isinstance(out, Symbol) or not out.shape:
+        on_lost_write.get()(out)
+        out = symbol(out)
+        out.is_cell = True
+    if not (out.shape or out.is_cell):
+        # `a += b` only binds the name of a number anew.
         return result
     if not np.can_cast(result.dtype, out.dtype, "same_kind"):
         raise InputError(f"A result of {result.dtype} cannot be written into an array of {out.dtype}.")
@@ -263,8 +355,6 @@ def symbol(value: "ArrayLike | Symbol") -> Symbol:
     if values is None or values.dtype.kind not in KINDS:
         raise InputError(f"A rule computes with numbers and arrays of them, not with {type(value).__name__}.")
     floats, shape = values.astype("<f8"), arrays.extent(values.shape)
-    if (floats.view(np.int64) == SPOILED.view(np.int64)).any():
-        raise InputError("A NumPy array was written in place with a traced value. Start from np.zeros_like(step.x).")
     origin = digest_bytes([repr(values.shape).encode(), floats.tobytes()]) if values.shape else repr(float(floats))
     return Symbol(Array.of(arrays.table(floats, shape), values.shape, KINDS[values.dtype.kind]), origin)
 
