@@ -139,7 +139,10 @@ def status(directory: Directory) -> None:
     sharded = table["shards"].map(lambda shards: shards if shards != [1] else [])
     print_table(table.assign(shards=sharded).rename(columns={"shards": "unfinished shards"}).to_dict("records"))
     missing = int(table["missing"].sum())
-    say(f"{missing:,} of {table['runs'].sum():,} runs are missing." if missing else "The sweep is complete.")
+    if table.attrs["is_plan_lost"]:
+        say("The manifest was lost, so these are only the runs that the parts show. Run the sweep again to finish it.")
+    else:
+        say(f"{missing:,} of {table['runs'].sum():,} runs are missing." if missing else "The sweep is complete.")
 
 
 @app.command()

@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fastgtd.algorithms import RULES
 from fastgtd.errors import InputError
 from fastgtd.store.directory import Store
-from fastgtd.store.identity import GONE, Current
-from fastgtd.store.manifest import Manifest
-from fastgtd.store.parts import remainders
+from fastgtd.store.identity import BUILT_IN, GONE, Current
+from fastgtd.store.manifest import REBUILT, Manifest
+from fastgtd.store.parts import Part, remainders
 from fastgtd.store.results import Results
+from fastgtd.store.revisions import revised
 from fastgtd.store.seeds import missing_runs, seeds_of
 
 if TYPE_CHECKING:
@@ -50,11 +52,14 @@ def status(directory: str | Path) -> "pd.DataFrame":
     import pandas as pd
 
     store = Store(directory)
+    store.check_parts()
     manifest = store.manifest()
     rows = pd.DataFrame(map(vars, group_statuses(store, manifest, manifest.plan.shards)))
     table = rows.groupby(["task", "algorithm"], sort=False, as_index=False).sum()
     table.insert(3, "done", table["runs"] - table["missing"])
-    return table.assign(shards=[sorted(set(shards)) for shards in table["shards"]])
+    table["shards"] = [sorted(set(shards)) for shards in table["shards"]]
+    table.attrs["is_plan_lost"] = REBUILT.items() <= manifest.provenance.items()
+    return table
 
 
 def _united(ours: Manifest, theirs: Manifest, first: Path, other: Path) -> Manifest:
@@ -62,7 +67,7 @@ def _united(ours: Manifest, theirs: Manifest, first: Path, other: Path) -> Manif
     if subject := ours.current.disagreement(theirs.current):
         raise InputError(
             f"{other} differs from the others in the {subject}, so their rows cannot be mixed. "
-            "Run the same sweep in each."
+            "Run the same sweep in each, with this release of fastgtd."
         )
     a, b = ours.current, theirs.current
     agreed = Current(
@@ -71,6 +76,17 @@ def _united(ours: Manifest, theirs: Manifest, first: Path, other: Path) -> Manif
     )
     united = theirs.after(ours) if theirs.format_version >= ours.format_version else ours.after(theirs)
     return united.model_copy(update={"current": Current.latest([united.current, agreed])})
+
+
+def _without_outdated(manifest: Manifest, parts: list[Part]) -> Manifest:
+    """Retires the rows of built-in rules that a later release has corrected."""
+    fingerprints = dict(manifest.current.fingerprints)
+    for record in (part.header.claims.rule for part in parts):
+        if rule := RULES.get(record.fingerprint.partition(";")[0].removeprefix(BUILT_IN)):
+            is_outdated = record.fingerprint != revised(BUILT_IN + rule.name, rule, record.switches)
+            if is_outdated and fingerprints.get(record.subject) == record.fingerprint:
+                fingerprints[record.subject] = GONE
+    return manifest.model_copy(update={"current": manifest.current.model_copy(update={"fingerprints": fingerprints})})
 
 
 def merge(directories: Sequence[str | Path], out: str | Path) -> Results:
@@ -85,6 +101,7 @@ def merge(directories: Sequence[str | Path], out: str | Path) -> Results:
         manifest = _united(manifest, other.manifest().covering(other.parts()), first.directory, other.directory)
     if bare := [source.directory for source in sources if not source.parts_folder.is_dir()]:
         raise InputError(f"{bare[0]} lacks its parts folder. Copy the whole directory.")
+    manifest = _without_outdated(manifest, [part for each in (first, *others) for part in each.parts()])
     with store.claimed("merge"):
         # First, so that a part which is superseded at its source is never taken for a current one here.
         store.begin(manifest)

@@ -72,11 +72,14 @@ class Store:
         parts = [part for path in files if (part := self._parts[path.name])]
         return [self._of_format_1.get(part.name, [part])[0] for part in parts] if version == 1 else parts
 
-    def stored_manifest(self) -> Manifest | None:
-        """Rebuilt from the parts if it is lost or damaged. None if there is neither."""
+    def check_parts(self) -> None:
+        """Read every part to its end. Otherwise damage past a header is found only when the tables are made."""
+        self._parts |= {part.name: None for part in self.parts() if not part.is_whole()}
+
+    def _read_manifest(self, path: Path) -> Manifest | None:
         content = None
         with suppress(OSError, ValueError):
-            content = json.loads((self.directory / NAME).read_bytes())
+            content = json.loads(path.read_bytes())
         if isinstance(content, dict):
             self._refuse_if_newer(content.get("format_version"))
             if content.get("format_version") == 1:
@@ -85,7 +88,15 @@ class Store:
                 if content["format_version"] == 1:
                     return format_1.translated_manifest(content, list(self._of_format_1.values()))
                 return Manifest.decoded(content)
-        return rebuilt(parts) if (parts := self.parts()) else None
+        return None
+
+    def stored_manifest(self) -> Manifest | None:
+        """If it is lost or damaged, its spare copy, or else one rebuilt from the parts. None if there are none."""
+        if manifest := self._read_manifest(self.directory / NAME):
+            return manifest
+        if not (parts := self.parts()):
+            return None
+        return self._read_manifest(self.directory / WORK / NAME) or rebuilt(parts)
 
     def manifest(self) -> Manifest:
         if manifest := self.stored_manifest():
@@ -145,10 +156,11 @@ class Store:
         if write:
             if manifest != stored:
                 self.record(manifest)
+            made = assembly()
+            # Tables that lack a damaged part's rows must not pass for complete once it is mended.
+            stamp = _stamp(manifest, [path for path in files if self._parts[path.name]])
             for name in schema.TABLES:
-                self._writer.publish(
-                    self._table_path(name), partial(_write_table, assembly(), name, _stamp(manifest, files))
-                )
+                self._writer.publish(self._table_path(name), partial(_write_table, made, name, stamp))
             # These may have replaced a faster process's tables, which held more.
             if self.part_files() != files:
                 return self.results(computed, write)
@@ -168,7 +180,7 @@ class Store:
     def claimed(self, owner: str) -> Iterator[None]:
         """Different shards are different owners."""
         tables = [path for path in map(self._table_path, schema.TABLES) if path.exists()]
-        if tables and not self.parts_folder.is_dir():
+        if tables and not (self.part_files() or (self.parts_folder.is_dir() and _is_empty(tables[0]))):
             raise InputError(
                 f"{tables[0]} would be overwritten, and its parts are not beside it. Choose another directory."
             )
@@ -205,7 +217,10 @@ class Store:
         self.record(self.migrated(manifest))
 
     def record(self, manifest: Manifest) -> None:
-        self._writer.publish(self.directory / NAME, lambda file: file.write(manifest.encoded()))
+        # The parts cannot tell of runs that were only planned, or of an edit that no run followed, so a copy is kept.
+        content = manifest.encoded()
+        for folder in (self._writer.work, self.directory):
+            self._writer.publish(folder / NAME, lambda file: file.write(content))
 
     def add(self, result: Part | Unfinished) -> None:
         if isinstance(result, Unfinished):
@@ -231,6 +246,12 @@ class Store:
 def _stamp(manifest: Manifest, files: Sequence[Path]) -> bytes:
     content = manifest.model_dump(mode="json", include={"current", "order"})
     return digest(json.dumps(content, sort_keys=True), [path.name for path in files], size=16).encode()
+
+
+def _is_empty(table: Path) -> bool:
+    with suppress(*UNREADABLE):
+        return not parquet.read_metadata(table).num_rows
+    return False
 
 
 def _read_table(saved: dict[str, bytes], name: str) -> pa.Table:

@@ -14,11 +14,12 @@ from fastgtd.digests import digest
 from fastgtd.errors import InputError
 from fastgtd.store import schema
 from fastgtd.store.headers import Header, Recording
-from fastgtd.store.identity import RECORDING, Current, Record
+from fastgtd.store.identity import BUILT_IN, GONE, RECORDING, Current, Record
 from fastgtd.store.parts import Part
 from fastgtd.store.seeds import edges_of
 
 NAME = "manifest.json"
+REBUILT = {"manifest": "rebuilt from the parts"}
 STEP_SIZES = ("alpha", "beta", "eta")
 
 
@@ -129,10 +130,23 @@ def _order(headers: list[Header]) -> Order:
     return order_of([(task.label, rule.label, task.values, names, rule.own) for task, rule, names in named])
 
 
+def _current(newest_last: list[Header]) -> Current:
+    current = Current.latest(each.as_current for each in newest_last)
+    later = [each.claims for each in newest_last if each.format_version > 1]
+    tasks, rules = {each.task.label for each in later}, {each.rule.label for each in later}
+    for claims in (each.claims for each in newest_last if each.format_version == 1):
+        # Format 1 did not say which steps a sweep had, and a user's rule in it matches no later one.
+        if claims.task.label not in tasks:
+            current.steps[claims.task.label] = sorted({claims.task.steps, *current.steps[claims.task.label]})
+        if claims.rule.label in rules and not claims.rule.fingerprint.startswith(BUILT_IN):
+            current.fingerprints[claims.rule.subject] = GONE
+    return current
+
+
 def rebuilt(parts: Sequence[Part]) -> Manifest:
     """From the parts alone. Where they hold several versions of something, the one computed last is current."""
     newest_last = sorted(parts, key=lambda part: (part.header.context.started, part.name))
-    current = Current.latest(part.header.as_current for part in newest_last)
+    current = _current([part.header for part in newest_last])
     # Each sweep puts its own names first.
     listed = sorted(
         sorted(parts, key=lambda p: p.header.context.places), key=lambda p: p.header.context.started, reverse=True
@@ -161,11 +175,7 @@ def rebuilt(parts: Sequence[Part]) -> Manifest:
     ]
     return Manifest(
         sweep=sweep,
-        provenance={
-            "versions": latest.timing.versions,
-            "device": latest.timing.device,
-            "manifest": "rebuilt from the parts",
-        },
+        provenance={"versions": latest.timing.versions, "device": latest.timing.device} | REBUILT,
         order=order,
         learns={part.header.claims.rule.label: part.header.claims.rule.learns for part in newest_last},
         current=current,

@@ -1,6 +1,7 @@
 """A part is the result of one unit of work: some settings × some seeds, stored as one Parquet file."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -59,10 +60,11 @@ class Part:
         return {name: flat[name].reshape(shape) for name, shape in shapes.items()}
 
     def is_whole(self) -> bool:
-        try:
+        with suppress(*UNREADABLE):
+            if isinstance(self.content, Path) and self.header.format_version > 1:
+                return is_intact(self.content.read_bytes())
             return bool(self.arrays())
-        except UNREADABLE:
-            return False
+        return False
 
     def write(self, file: BinaryIO) -> None:
         table = self.keys

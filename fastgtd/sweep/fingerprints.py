@@ -7,10 +7,10 @@ from fastgtd.algorithms.parameters import Value
 from fastgtd.digests import digest
 from fastgtd.errors import InputError
 from fastgtd.learning.configure import arithmetic
+from fastgtd.store import revisions
 from fastgtd.store.headers import Header
 from fastgtd.store.identity import BUILT_IN, GONE, Current, RuleRecord, TaskRecord
 from fastgtd.store.seeds import seeds_of
-from fastgtd.sweep import revisions
 from fastgtd.sweep.grid import TaskCase, case_of
 from fastgtd.sweep.spec import Spec
 from fastgtd.tasks import Task, TaskFamily
@@ -41,7 +41,7 @@ def rule_fingerprint(rule: Rule, sizes: tuple[int, int, int] | None, switches: M
         meaning = arithmetic(rule, switches, *sizes)
     else:
         return GONE
-    return "; ".join([meaning, *(name for name, affects in revisions.OF_RULES.items() if affects(rule, switches))])
+    return revisions.revised(meaning, rule, switches)
 
 
 def is_drawn_by_user(source: Task | TaskFamily | None) -> bool:

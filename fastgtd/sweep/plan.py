@@ -1,6 +1,7 @@
 """From a spec to groups of settings, each group served by one kernel. All bad input is caught here."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import product
 
@@ -11,6 +12,7 @@ from fastgtd.algorithms.parameters import Value
 from fastgtd.errors import InputError
 from fastgtd.evaluation.schedule import Schedule, schedule_for
 from fastgtd.learning.configure import Algorithm, Setting, is_compiled_in, switches_of
+from fastgtd.learning.modifiers import OPTIONS
 from fastgtd.learning.program import Program
 from fastgtd.store import schema
 from fastgtd.store.identity import BUILT_IN, Claims, RuleRecord, TaskRecord, tidied
@@ -176,11 +178,23 @@ def _group(spec: Spec, case: TaskCase, task: TaskRecord, variant: Variant) -> Gr
     return Group(case, variant, schedule, errors, spec.keep, claims.config_ids(variant.columns, variant.size), claims)
 
 
+def _first_width(entry: AlgorithmEntry) -> int:
+    rule, widths = entry.rule, entry.axes.get("width")
+    if rule.is_builtin or not rule.nonlinear or not widths or "width" in rule.parameters:
+        return 0
+    return OPTIONS["width"].checked(widths[0], entry.name)
+
+
 def _outline(label: str, algorithm: Algorithm) -> dict[str, str]:
     if algorithm.rule.is_builtin:
         return {f"algorithm {label}": BUILT_IN + algorithm.rule.name}
-    sizes = algorithm.n_features, algorithm.n_actions, algorithm.task_model
-    return {f"algorithm {label}": "a user's", f"algorithm {label} | {sizes}": algorithm.outline.fingerprint}
+    outlines = {f"algorithm {label}": "a user's"}
+    # Also at a standard size, so that directories with different tasks can be compared.
+    for each in (algorithm, Algorithm(algorithm.rule)):
+        with suppress(InputError):
+            sizes = each.n_features, each.n_actions, each.task_model, each.width
+            outlines[f"algorithm {label} | {sizes}"] = each.outline.fingerprint
+    return outlines
 
 
 def joined(spec: Spec, plans: list[Plan]) -> Plan:
@@ -217,7 +231,7 @@ def entry_plans(spec: Spec) -> Iterator[Plan]:
             task = seen_by(case.prototype, entry.rule.learns)
             shape = (task.n_features, task.n_actions, task.model)
             if (number, shape) not in traced:
-                algorithm = Algorithm(entry.rule, *shape)
+                algorithm = Algorithm(entry.rule, *shape, width=_first_width(entry))
                 traced[number, shape] = _outline(entry.name, algorithm), list(_variants(entry, algorithm))
             outline, variants = traced[number, shape]
             yield Plan(spec, [_group(spec, case, record, each) for each in variants], {entry.name: entry.rule}, outline)

@@ -55,6 +55,9 @@ class Runner:
         self._examiner, self._started = Examiner(), datetime.now(UTC)
         self._client: Client = None
         self._shows_progress = False
+        # Each of many shards would read them all again.
+        if self.store and shard[1] == 1:
+            self.store.check_parts()
 
     def _manifest(self, plan: Plan) -> Manifest:
         groups = plan.groups

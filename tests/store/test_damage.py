@@ -82,6 +82,35 @@ def test_the_parts_alone_rebuild_everything(content, whole, out):
     assert_same(pd.read_parquet(out / "runs.parquet"), whole.runs)
 
 
+@pytest.mark.parametrize("mending", ["run", "merge"])
+def test_a_damaged_part_counts_as_missing_after_a_merge_and_can_be_mended(mending, whole, out, tmp_path):
+    (path,) = [each for each in (out / "parts").iterdir() if b"q_learning" in each.read_bytes()]
+    content = path.read_bytes()
+    path.write_bytes(content.replace(b"parquet-cpp", b"parquet-cpq"))
+    merged = tmp_path / "merged"
+    assert len(fastgtd.merge(out, merged).runs) == len(whole.runs) - 3
+    for each in (out, merged):
+        assert fastgtd.status(each)["missing"].sum() == fastgtd.dry_run(SECOND, each).missing_runs == 3
+    fastgtd.run(SECOND, merged) if mending == "run" else fastgtd.merge(whole.directory, merged)
+    assert_same(pd.read_parquet(merged / "runs.parquet"), whole.runs)
+
+
+def test_a_lost_manifest_does_not_make_half_a_sweep_complete(tmp_path):
+    fastgtd.run(FIRST, tmp_path, shard="1/2")
+    missing = fastgtd.status(tmp_path)["missing"].sum()
+    (tmp_path / "manifest.json").unlink()
+    assert fastgtd.status(tmp_path)["missing"].sum() == missing > 0
+    shutil.rmtree(tmp_path / ".work")
+    assert "The manifest was lost" in cli("status", tmp_path).stdout
+
+
+def test_the_only_copy_of_the_tables_is_not_overwritten(out):
+    for path in (out / "parts").iterdir():
+        path.unlink()
+    with pytest.raises(fastgtd.InputError, match="would be overwritten"):
+        fastgtd.run(SECOND, out)
+
+
 def test_what_cannot_be_rebuilt_is_said_plainly(out):
     shutil.rmtree(out / "parts")
     next(flipped(out / "runs.parquet", 1))

@@ -70,10 +70,23 @@ def test_an_edit_to_a_task_is_still_seen_and_a_lost_manifest_hides_nothing():
     assert fastgtd.run("built_in_rules.toml", "results").computed == 6 * 3
 
 
+def test_the_parts_alone_double_no_row_of_a_users_rule_after_a_migration():
+    runs = fastgtd.run("others.toml", "results").runs.query("algorithm == 'scaled_td' and task == 'boyan'")
+    Path("results/manifest.json").unlink()
+    shutil.rmtree("results/.work")
+    assert len(fastgtd.load("results").runs.query("algorithm == 'scaled_td' and task == 'boyan'")) == len(runs) == 3
+
+
+def test_merging_retires_the_rows_that_a_fix_affects():
+    before, merged = pd.read_parquet("results/runs.parquet"), fastgtd.merge("results", "merged").runs
+    assert [(each["buffer"] == 5).sum() for each in (before, merged)] == [9, 0]
+    assert (fastgtd.load("merged", superseded=True).runs["buffer"] == 5).sum() == 9
+
+
 def test_it_merges_with_the_new_format():
     fastgtd.run("built_in_rules.toml", "new", shard="1/2")
     merged = fastgtd.merge(["results", "new"], "merged")
-    expected = by_setting(pd.read_parquet("results/runs.parquet"))
+    expected = by_setting(pd.read_parquet("results/runs.parquet").query("buffer.fillna(0) != 5"))
     pd.testing.assert_frame_equal(by_setting(merged.runs)[expected.columns], expected, rtol=1e-9)
     assert len(merged.runs) == len(expected)
     assert fastgtd.status("merged")["missing"].sum() == 0

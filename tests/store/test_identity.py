@@ -8,7 +8,7 @@ import pytest
 
 import fastgtd
 from fastgtd.learning import configure, trace
-from fastgtd.sweep import revisions
+from fastgtd.store import revisions
 from tests.support import assert_same, spec
 
 TASK = """import numpy as np, fastgtd
@@ -194,6 +194,20 @@ def test_a_task_may_import_and_unpickle_as_it_is_made(monkeypatch):
     write_task("", "prize()", head)
     assert fastgtd.geometry("task.py:task").true_values == pytest.approx([60, 60])
     del sys.modules["kinds"]
+
+
+def test_an_edit_is_remembered_without_the_manifest_and_seen_by_a_merge_across_tasks():
+    algorithm = {"name": "rule.py:rule", "alpha": 0.1}
+    write_rule()
+    run(["baird", "boyan"], algorithm, out="both")
+    run("boyan", algorithm, out="old")
+    write_rule("2")
+    run("baird", algorithm, out="both")
+    run("baird", algorithm, out="new")
+    Path("both/manifest.json").unlink()
+    assert set(fastgtd.load("both").runs["task"]) == {"baird"}
+    with pytest.raises(fastgtd.InputError, match="differs from the others in the algorithm rule"):
+        fastgtd.merge(["old", "new"], "merged")
 
 
 def test_merging_refuses_other_draws_and_another_rule():

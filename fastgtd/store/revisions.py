@@ -21,3 +21,8 @@ OF_RULES: dict[str, Callable[[Rule, Mapping[str, Value]], bool]] = {
         rule.is_builtin and rule.name == "residual_gradient_double" and switches.get("buffer", 0) not in (0, 1)
     ),
 }
+
+
+def revised(meaning: str, rule: Rule, switches: Mapping[str, Value]) -> str:
+    """A rule's fingerprint: what it means, and the revisions that affect it."""
+    return "; ".join([meaning, *(name for name, affects in OF_RULES.items() if affects(rule, switches))])
