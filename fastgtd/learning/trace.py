@@ -98,7 +98,7 @@ def _watched(rule: Rule) -> Iterator[None]:
             if not rule.is_builtin:
                 stack.enter_context(guards.lists_as_arrays())
                 stack.enter_context(no_side_effects(rule.function))
-                stack.enter_context(guards.watched())
+                stack.enter_context(guards.watched(rule.function))
             yield
     except Refusal as error:
         raise InputError(f"The rule {rule.name} cannot be compiled. {error}") from None

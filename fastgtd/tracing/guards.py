@@ -59,6 +59,8 @@ def lists_as_arrays() -> Iterator[None]:
 
 
 def _is_random(value: object) -> bool:
+    if isinstance(value, Symbol | int | float):
+        return False
     if isinstance(value, list | tuple | dict):
         items = value.values() if isinstance(value, dict) else value
         return len(value) < 100 and any(_is_random(each) for each in items if not isinstance(each, list | tuple | dict))
@@ -106,12 +108,26 @@ def _handler_lines(code: CodeType) -> list[int]:
     return [(each.positions and each.positions.lineno) or code.co_firstlineno for each in starts]
 
 
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _is_engine(frame: FrameType) -> bool:
+    """By name, since the methods of dataclasses and named tuples have no file."""
+    return (package := _package(frame)) == "fastgtd" or package.startswith("namedtuple_")
+
+
 class _Watcher:
     """Python calls `on_event` as each function starts and returns."""
 
-    def __init__(self) -> None:
+    def __init__(self, package: str) -> None:
+        self._package = package
         self.refusals: list[Refusal] = []
         self._written: list[tuple[weakref.ref[object], FrameType, int]] = []
+
+    def _is_theirs(self, frame: FrameType) -> bool:
+        """A rule's own package counts even where it is installed like a library."""
+        return not _is_engine(frame) and (is_theirs(frame.f_code.co_filename) or _package(frame) == self._package)
 
     def _refuse(self, frame: FrameType, line: int, reason: str) -> None:
         self.refusals = self.refusals or [Refusal(frame.f_code.co_filename, line, reason)]
@@ -119,27 +135,29 @@ class _Watcher:
     def on_lost_write(self, array: np.ndarray) -> None:
         """`a += v` binds `a` to the result, which is right as long as nothing else holds the old array."""
         outer = [each for each in _stack(sys._getframe()) if not is_ours(each.f_code.co_filename)]
-        frame = next((each for each in outer if is_theirs(each.f_code.co_filename)), outer[0])
+        frame = next((each for each in outer if self._is_theirs(each)), outer[0])
         frame.f_trace_lines = True
         self._written.append((weakref.ref(array if array.base is None else array.base), frame, frame.f_lineno))
 
     def on_event(self, frame: FrameType, event: str, _: object) -> Any:
-        filename = frame.f_code.co_filename
         if event == "call":
+            # The engine, and what it calls for its own ends, is nearly all that runs.
+            if is_ours(frame.f_code.co_filename) or _is_engine(frame):
+                return None
             frame.f_trace_lines = False
-            return None if is_ours(filename) else self.on_event
+            return self.on_event if (frame.f_back and frame.f_back.f_trace) or self._is_theirs(frame) else None
         while self._written and self._written[-1][1] is frame:
             array, _, line = self._written.pop()
             if array() is not None:
                 self._refuse(frame, line, LOST_WRITE)
         if event != "return" or frame.f_code.co_name == "<module>":
             return self.on_event
-        if is_theirs(filename):
+        if self._is_theirs(frame):
             self._examine(frame)
         elif any(map(_is_generator, frame.f_locals.values())):
             # A library that draws, such as scipy.stats, on behalf of the nearest of the user's lines.
             for each in takewhile(_is_called_by_rule, _stack(frame)):
-                if is_theirs(each.f_code.co_filename):
+                if self._is_theirs(each):
                     self._refuse(each, each.f_lineno, FROZEN_DRAW)
         return self.on_event
 
@@ -154,9 +172,9 @@ class _Watcher:
 
 
 @contextmanager
-def watched() -> Iterator[None]:
+def watched(function: Callable[..., object]) -> Iterator[None]:
     """Refuses what would happen once, now, and be frozen into the kernel."""
-    watcher, previous = _Watcher(), sys.gettrace()
+    watcher, previous = _Watcher(str(getattr(function, "__module__", "")).partition(".")[0]), sys.gettrace()
     token = on_lost_write.set(watcher.on_lost_write)
     sys.settrace(watcher.on_event)
     try:

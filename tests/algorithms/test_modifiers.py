@@ -192,6 +192,7 @@ def refusal(rule, options):
     return "needs transitions in order" if rule is traced and "buffer" in options else None
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("modifier", MODIFIERS)
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
 def test_a_modifier_with_a_capability(rule, modifier):

@@ -12,7 +12,7 @@ BATCH = 7
 
 
 @pytest.mark.parametrize(
-    "first", [pytest.param(BATCH * batch, marks=[pytest.mark.thorough] * (batch >= 4)) for batch in range(30)]
+    "first", [pytest.param(BATCH * batch, marks=[pytest.mark.thorough] * (batch >= 1)) for batch in range(30)]
 )
 def test_random_rules(first):
     counts = sum(map(random_rules.check, range(first, first + BATCH)), Counter())

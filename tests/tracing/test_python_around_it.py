@@ -65,6 +65,14 @@ def test_what_a_kernel_could_not_do_is_refused(body, head, cause, rule):
         fastgtd.replay(rule(body, head), LOG, alpha=0.01)
 
 
+def test_a_rule_that_is_installed_like_a_library_is_watched_too():
+    namespace = {"__name__": "lab.rules", "np": np}
+    text = "def rule(step, state):\n    return step.x * (np.random.rand() < 1)"
+    exec(compile(text, "site-packages/lab/rules.py", "exec"), namespace)
+    with pytest.raises(fastgtd.InputError, match=r"step\.random"):
+        fastgtd.replay(namespace["rule"], LOG, alpha=0.1)
+
+
 def test_a_rule_that_is_being_debugged_sees_only_numbers():
     seen = []
 
