@@ -157,7 +157,8 @@ class Regrouping:
         if len(vectors) != 1 or not (old.op is ops.MULTIPLY or (old.op is ops.DIVIDE and vectors[0] is old.args[0])):
             return None
         (scalar,), combination = (arg for arg in old.args if arg is not vectors[0]), self._vectors[vectors[0]]
-        if len(combination) > 1 and not self._may_regroup(old, old):
+        is_regrouped = len(combination) > 1 or any(factor is not ONE for factor in combination.values())
+        if is_regrouped and not self._may_regroup(old, old):
             return None
         factor = self._scalars[scalar]
         return combination.scaled(factor if old.op is ops.MULTIPLY else _node(ops.DIVIDE, ONE, factor))

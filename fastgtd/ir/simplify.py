@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Container, Iterable, Mapping
 
+from fastgtd.ir import operations as ops
 from fastgtd.ir.bounds import SMALLEST, Bounds
 from fastgtd.ir.facts import Ranges
 from fastgtd.ir.interpret import interpret
-from fastgtd.ir.nodes import Kind, Node, Operation, constant, ordered
+from fastgtd.ir.nodes import ONE, Kind, Node, Operation, constant, ordered
 
 
 class Simplifier:
@@ -37,3 +38,18 @@ class Simplifier:
         for old in ordered(roots, lambda each: each not in new):
             new[old] = self.simplified(old.with_args([new[arg] for arg in old.args]), only_constants=old in signed)
         return new
+
+
+class Specializer(Simplifier):
+    """For a shortcut, which must give the very bits of the instructions that it replaces. NumPy may round otherwise."""
+
+    def simplified(self, node: Node, only_constants: bool = False) -> Node:
+        new = super().simplified(node, only_constants)
+        if node.op is ops.FMA and new.is_constant and not _any_trivial(node.args):
+            return node
+        is_approximate = node.op is not None and node.op.cost > ops.DIVIDE.cost
+        return node if is_approximate and not (_any_trivial(node.args) and _any_trivial([new])) else new
+
+
+def _any_trivial(nodes: Iterable[Node]) -> bool:
+    return any(each is ONE or ops.is_zero(each) for each in nodes)

@@ -10,7 +10,7 @@ from fastgtd.ir.facts import Facts, Successors, feeding, is_state
 from fastgtd.ir.leaves import StateLeaf
 from fastgtd.ir.nodes import ZERO, Kind, Node, ordered
 from fastgtd.ir.regroup import Regrouping, Term, is_features, summed
-from fastgtd.ir.simplify import Simplifier
+from fastgtd.ir.simplify import Simplifier, Specializer
 
 # A term that is multiplied by 0 is dropped only if it cannot overflow while state and rewards stay within these.
 # The second is for shortcuts that only some layouts take.
@@ -115,7 +115,7 @@ class Optimized:
         hopeful = self._update.rewritten(Simplifier.trusting().graph(roots, replacements))
         facts = self._facts([hopeful.successors(self.variables), general], HUGE)
         signed = self._facts([general], HUGE).signed(general)
-        return self._marked(self._update.rewritten(Simplifier(facts.bounds).graph(roots, replacements, signed)))
+        return self._marked(self._update.rewritten(Specializer(facts.bounds).graph(roots, replacements, signed)))
 
     def _marked(self, update: Update) -> Update:
         vectors = {a.target: a.base for a in update.assignments if a.target.is_array and a.base is not a.target}

@@ -19,6 +19,11 @@ def test_random_rules(first):
     assert counts["finite"] > counts["sensitive"] + counts.total() / 4
 
 
+@pytest.mark.parametrize("number", [2188, 2294, 3950, 4299])
+def test_a_rule_that_once_found_a_fault(number):
+    assert random_rules.check(number).total() == 30
+
+
 def test_the_rules_are_built_from_every_function_that_is_allowed():
     words = set(re.findall(r"\w+", "".join(random_rules.Writer(seed).rule() for seed in range(30 * BATCH * 10))))
     operators = "add subtract multiply divide negative absolute floor_divide remainder matmul invert bitwise_and"
