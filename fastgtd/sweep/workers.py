@@ -30,10 +30,18 @@ def on_threads(units: Sequence[Unit], workers: int, keep: Keep, report: Report, 
         report(updates)
 
     def finish(unit: Unit) -> None:
-        while isinstance(result := compute(unit, report_or_stop, seconds), Unfinished):
+        try:
+            report_or_stop(0)
+            while isinstance(result := compute(unit, report_or_stop, seconds), Unfinished):
+                keep(result)
+                unit = replace(unit, unfinished=result)
             keep(result)
-            unit = replace(unit, unfinished=result)
-        keep(result)
+        except Stopped:
+            pass
+        except BaseException:
+            # At once, or this worker would begin another unit before the waiting thread woke.
+            stop.set()
+            raise
 
     pool = ThreadPoolExecutor(workers)
     try:
