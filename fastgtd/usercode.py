@@ -7,7 +7,7 @@ import runpy
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder, SourceFileLoader
@@ -33,6 +33,10 @@ def is_theirs(filename: str) -> bool:
     path = Path(filename)
     is_library = INSTALLED & set(path.parts) or path.is_relative_to(sysconfig.get_path("stdlib"))
     return not (is_library or is_ours(filename) or filename.startswith("<frozen"))
+
+
+def package_of(module_globals: Mapping[str, object]) -> str:
+    return str(module_globals.get("__name__")).partition(".")[0]
 
 
 def names_a_function(name: str) -> bool:

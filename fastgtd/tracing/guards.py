@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from fastgtd.tracing.symbols import FUNCTIONS, UFUNCS, Symbol, holds_symbols, on_lost_write, symbol
-from fastgtd.usercode import Refusal, is_ours, is_theirs
+from fastgtd.usercode import Refusal, is_ours, is_theirs, package_of
 
 RANDOM_MODULES = ("random", "_random", "secrets", "numpy.random")
 ALLOWED = "A rule may use arithmetic, if/else, loops of fixed length and the NumPy functions in docs/extending.md."
@@ -108,13 +108,9 @@ def _handler_lines(code: CodeType) -> list[int]:
     return [(each.positions and each.positions.lineno) or code.co_firstlineno for each in starts]
 
 
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
-
-
 def _is_engine(frame: FrameType) -> bool:
     """By name, since the methods of dataclasses and named tuples have no file."""
-    return (package := _package(frame)) == "fastgtd" or package.startswith("namedtuple_")
+    return (package := package_of(frame.f_globals)) == "fastgtd" or package.startswith("namedtuple_")
 
 
 class _Watcher:
@@ -127,7 +123,9 @@ class _Watcher:
 
     def _is_theirs(self, frame: FrameType) -> bool:
         """A rule's own package counts even where it is installed like a library."""
-        return not _is_engine(frame) and (is_theirs(frame.f_code.co_filename) or _package(frame) == self._package)
+        return not _is_engine(frame) and (
+            is_theirs(frame.f_code.co_filename) or package_of(frame.f_globals) == self._package
+        )
 
     def _refuse(self, frame: FrameType, line: int, reason: str) -> None:
         self.refusals = self.refusals or [Refusal(frame.f_code.co_filename, line, reason)]

@@ -11,7 +11,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespac
 import numpy as np
 
 from fastgtd.tracing.symbols import Symbol
-from fastgtd.usercode import Refusal, file_of, is_theirs
+from fastgtd.usercode import Refusal, file_of, is_theirs, package_of
 
 ATOMS = {bool, int, float, str, bytes, type(None)}
 Contents = dict[object, object]
@@ -33,17 +33,24 @@ def _attributes(value: object) -> Contents:
     return {name: each for name, each in getattr(value, "__dict__", {}).items() if not name.startswith("__")}
 
 
-def _is_their_class(kind: type) -> bool:
+def _is_their_code(value: object, package: str) -> bool:
+    """Of a function or a module. A rule's own package counts even where it is installed like a library."""
+    members = value.__globals__ if isinstance(value, FunctionType) else vars(value)
+    file = file_of(value) if isinstance(value, FunctionType) else members.get("__file__") or __file__
+    return is_theirs(file) or package_of(members) == package != "fastgtd"
+
+
+def _is_their_class(kind: type, package: str) -> bool:
     methods = [each for each in vars(kind).values() if isinstance(each, FunctionType)]
     is_plain = not methods and kind.__module__ != "builtins" and kind.__bases__ == (object,)
-    return is_plain or kind is SimpleNamespace or any(is_theirs(file_of(each)) for each in methods)
+    return is_plain or kind is SimpleNamespace or any(_is_their_code(each, package) for each in methods)
 
 
-def _contents(value: object) -> Contents:
+def _contents(value: object, package: str) -> Contents:
     """What `value` holds, unless it belongs to a library."""
     match value:
         case FunctionType():
-            return _of_function(value) if is_theirs(file_of(value)) else {}
+            return _of_function(value) if _is_their_code(value, package) else {}
         case MethodType():
             return {0: value.__func__, 1: value.__self__}
         case partial():
@@ -57,10 +64,13 @@ def _contents(value: object) -> Contents:
         case count():
             return {0: repr(value)}
         case ModuleType():
-            return _attributes(value) if is_theirs(vars(value).get("__file__") or __file__) else {}
+            return _attributes(value) if _is_their_code(value, package) else {}
         case type():
-            return dict([(0, value.__base__), *vars(value).items()]) if _is_their_class(value) else {}
-    return {0: type(value), **_attributes(value)} if _is_their_class(type(value)) else {}
+            return dict([(0, value.__base__), *vars(value).items()]) if _is_their_class(value, package) else {}
+    if _is_their_class(type(value), package):
+        return {0: type(value), **_attributes(value)}
+    # Such as a rule that another one calls.
+    return {0: vars(value).get("function")} if callable(value) and hasattr(value, "__dict__") else {}
 
 
 def _has_changed(old: object, new: object) -> bool:
@@ -73,15 +83,16 @@ def _has_changed(old: object, new: object) -> bool:
 @contextmanager
 def no_side_effects(function: Callable[..., object]) -> Iterator[None]:
     waiting: list[tuple[object, object]] = [(None, function)]
+    package = package_of(getattr(getattr(function, "func", function), "__globals__", {}))
     seen: dict[int, tuple[object, object, Contents]] = {}
     while waiting:
         name, value = waiting.pop()
         if id(value) not in seen:
-            seen[id(value)] = name, value, (contents := _contents(value))
+            seen[id(value)] = name, value, (contents := _contents(value, package))
             waiting += [(_label(name, value, key), each) for key, each in contents.items() if type(each) not in ATOMS]
     yield
     for name, value, before in seen.values():
-        after = _contents(value)
+        after = _contents(value, package)
         for key in before | after:
             if _has_changed(before.get(key), after.get(key)):
                 raise Refusal(

@@ -73,6 +73,24 @@ def test_a_rule_that_is_installed_like_a_library_is_watched_too():
         fastgtd.replay(namespace["rule"], LOG, alpha=0.1)
 
 
+@pytest.mark.parametrize(
+    ("file", "decorator"),
+    [("site-packages/lab/rules.py", ""), ("rules.py", "@fastgtd.rule")],
+    ids=["installed", "rule"],
+)
+def test_a_slow_counter_is_found_in_an_installed_package_and_in_another_rule(file, decorator):
+    namespace = {"__name__": "lab.rules", "fastgtd": fastgtd, "calls": []}
+    text = f"""{decorator}
+def inner(step, state):
+    calls.append(1)
+    return step.x * (len(calls) < 100)
+def outer(step, state):
+    return inner(step, state)"""
+    exec(compile(text, file, "exec"), namespace)
+    with pytest.raises(fastgtd.InputError, match="It changes `calls`"):
+        fastgtd.replay(namespace["outer"], LOG, alpha=0.1)
+
+
 def test_a_rule_that_is_being_debugged_sees_only_numbers():
     seen = []
 
