@@ -94,6 +94,8 @@ class Operation:
     is_sensitive: Callable[..., bool] = field(default=lambda *_: False)
     # A slower form that is exact wherever the true value is a float, for results that are compared or rounded.
     exact: "Operation | None" = None
+    # Whether its instructions may round differently from NumPy.
+    is_approximate: bool = False
     cost: float = 1  # in multiply-adds
 
     def __post_init__(self) -> None:

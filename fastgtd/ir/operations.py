@@ -154,6 +154,7 @@ FLOOR_DIVIDE = Operation(
     TWO_FLOATS,
     bounds=lambda _, a, b: monotone(np.floor, multiplied(a, inverted(b))),
     is_sensitive=always,
+    is_approximate=True,
     cost=12,
 )
 REMAINDER = Operation(
@@ -163,6 +164,7 @@ REMAINDER = Operation(
     TWO_FLOATS,
     bounds=_remainder_bounds,
     is_sensitive=always,
+    is_approximate=True,
     cost=12,
 )
 
@@ -187,14 +189,23 @@ def _wave(name: str, function: np.ufunc) -> Operation:
     def lower(angle: Value) -> Value:
         return angle.code.math(name, angle)
 
-    return Operation(name, function, lower, bounds=lambda _, a: spanning((-1.0, 1.0), a), carries=(0,), cost=40)
+    return Operation(
+        name, function, lower, bounds=lambda _, a: spanning((-1.0, 1.0), a), carries=(0,), is_approximate=True, cost=40
+    )
 
 
-EXP = Operation("exp", np.exp, elementary.exp, bounds=_rising(np.exp), cost=25)
-EXPM1 = Operation("expm1", np.expm1, elementary.expm1, bounds=_rising(np.expm1), cost=25)
-TANH = Operation("tanh", np.tanh, elementary.tanh, bounds=_rising(np.tanh), cost=40)
+EXP = Operation("exp", np.exp, elementary.exp, bounds=_rising(np.exp), is_approximate=True, cost=25)
+EXPM1 = Operation("expm1", np.expm1, elementary.expm1, bounds=_rising(np.expm1), is_approximate=True, cost=25)
+TANH = Operation("tanh", np.tanh, elementary.tanh, bounds=_rising(np.tanh), is_approximate=True, cost=40)
 LOG = Operation(
-    "log", np.log, elementary.log, bounds=_rising(np.log), carries=(0,), is_sensitive=lambda a: a.low <= 0, cost=35
+    "log",
+    np.log,
+    elementary.log,
+    bounds=_rising(np.log),
+    carries=(0,),
+    is_sensitive=lambda a: a.low <= 0,
+    is_approximate=True,
+    cost=35,
 )
 LOG1P = Operation(
     "log1p",
@@ -203,6 +214,7 @@ LOG1P = Operation(
     bounds=_rising(np.log1p),
     carries=(0,),
     is_sensitive=lambda a: a.low <= -1,
+    is_approximate=True,
     cost=45,
 )
 SIN, COS = _wave("sin", np.sin), _wave("cos", np.cos)
@@ -215,8 +227,14 @@ POWER = Operation(
     bounds=lambda _, base, exponent: monotone(np.power, base, exponent) if base.low >= 0 else UNKNOWN,
     is_sensitive=lambda base, _: base.low <= 0,
     exact=Operation(
-        "exact_power", lambda a, b: np.power(a, b), lambda a, b: a.code.math("pow", a, b), TWO_FLOATS, cost=100
+        "exact_power",
+        lambda a, b: np.power(a, b),
+        lambda a, b: a.code.math("pow", a, b),
+        TWO_FLOATS,
+        is_approximate=True,
+        cost=100,
     ),
+    is_approximate=True,
     cost=70,
 )
 

@@ -45,9 +45,9 @@ class Specializer(Simplifier):
 
     def simplified(self, node: Node, only_constants: bool = False) -> Node:
         new = super().simplified(node, only_constants)
-        if node.op is ops.FMA and new.is_constant and not _any_trivial(node.args):
+        if node.op is ops.FMA and new.is_constant and not (_any_trivial(node.args[:2]) or ops.is_zero(node.args[2])):
             return node
-        is_approximate = node.op is not None and node.op.cost > ops.DIVIDE.cost
+        is_approximate = node.op is not None and node.op.is_approximate
         return node if is_approximate and not (_any_trivial(node.args) and _any_trivial([new])) else new
 
 
