@@ -28,11 +28,12 @@ if TYPE_CHECKING:
     from fastgtd.sweep.execution import dry_run as dry_run
     from fastgtd.sweep.execution import run as run
     from fastgtd.tasks.dynamics import Outcomes as Outcomes
-    from fastgtd.tasks.importers import from_gymnasium as from_gymnasium
-    from fastgtd.tasks.importers import save_task as save_task
+    from fastgtd.tasks.environments import from_gymnasium as from_gymnasium
+    from fastgtd.tasks.files import save_task as save_task
     from fastgtd.tasks.model import Task as Task
     from fastgtd.tasks.ratios import ratio_statistics as ratio_statistics
     from fastgtd.tasks.registry import make_task as make_task
+    from fastgtd.tasks.toolbox import from_toolbox as from_toolbox
     from fastgtd.theory.geometry import geometry as geometry
 
 __version__ = "0.2.0"
@@ -54,10 +55,12 @@ _HOMES = {
     "store.results": ["Results"],
     "store.commands": ["load", "merge", "status"],
     "tasks.dynamics": ["Outcomes"],
-    "tasks.importers": ["from_gymnasium", "save_task"],
+    "tasks.environments": ["from_gymnasium"],
+    "tasks.files": ["save_task"],
     "tasks.model": ["Task"],
     "tasks.ratios": ["ratio_statistics"],
     "tasks.registry": ["make_task"],
+    "tasks.toolbox": ["from_toolbox"],
     "theory.geometry": ["geometry"],
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}

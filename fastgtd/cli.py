@@ -182,10 +182,10 @@ def analyze(
     ] = None,
 ) -> None:
     """Predict whether an algorithm is stable on a task."""
-    from fastgtd.tasks.registry import ARRAY_PARAMETERS, find_task
+    from fastgtd.tasks.registry import find_task
 
     values = _assignments(parameters or [])
-    of_task = {key: values.pop(key) for key in (*find_task(task).parameters, *ARRAY_PARAMETERS) if key in values}
+    of_task = {key: values.pop(key) for key in find_task(task).accepted if key in values}
     say(repr(fastgtd.analyze(fastgtd.make_task(task, **of_task), algorithm, **values)))
 
 

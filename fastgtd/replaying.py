@@ -57,6 +57,9 @@ class LoggedTransitions:
     def next_target(self, lag: Lag, action: int) -> float:
         return 1.0
 
+    def available(self, side: Side, lag: Lag, action: int) -> float:
+        return 1.0
+
     def uniform(self, draw: int, count: int) -> np.ndarray:
         return rule_draw_now(self.seed, self.time, draw, count)
 

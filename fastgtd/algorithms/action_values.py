@@ -68,7 +68,7 @@ def gradient_tree_backup(step: Step, state: State, lam: Fraction = 0.0) -> tuple
 
 
 def greedy_trace(step: Step, state: State, lam: Scalar) -> Vector:
-    pi = expectation(step.taken, greedy(step.values(state.w, step.actions)))
+    pi = expectation(step.taken, greedy(step.values(state.w, step.actions), step.available))
     return cut_trace(step, state, lam * pi / step.b)
 
 
@@ -77,7 +77,7 @@ def greedy_value(step: Step, chooser: Vector, judge: Vector) -> Scalar:
     values = step.values(judge, step.next_actions)
     if chooser is judge:
         return reduce(np.maximum, values)
-    return expectation(greedy(step.values(chooser, step.next_actions)), values)
+    return expectation(greedy(step.values(chooser, step.next_actions), step.next_available), values)
 
 
 def greedy_error(step: Step, w: Vector, chooser: Vector, judge: Vector, n: int) -> Scalar:
@@ -126,7 +126,7 @@ def double_q_learning(
 
 
 def greedy_directions(step: Step, state: State, e: Vector, lam: Scalar) -> tuple[Vector, Vector]:
-    policy = greedy(step.values(state.w, step.next_actions))
+    policy = greedy(step.values(state.w, step.next_actions), step.next_available)
     x_next = expectation(policy, map(step.gradient, step.next_actions))
     return corrected_directions(step, state.h, e, greedy_error(step, state.w, state.w, state.w, 1), x_next, lam)
 

@@ -31,6 +31,7 @@ class Transitions(Protocol):
     def field(self, name: str, lag: Lag) -> Scalar: ...
     def features(self, side: Side, lag: Lag, action: int) -> Vector: ...
     def next_target(self, lag: Lag, action: int) -> Scalar: ...
+    def available(self, side: Side, lag: Lag, action: int) -> Scalar: ...
     def uniform(self, draw: int, count: int) -> Vector:
         """`count` numbers from 0 to 1, or one if that is 0, for this step's `draw`-th call."""
 
@@ -81,10 +82,10 @@ def _field(name: str, meaning: str) -> Any:
     return property(lambda step: step.transitions.field(name, step.lag), doc=meaning)
 
 
-def greedy(values: list[Scalar]) -> list[Scalar]:
+def greedy(values: list[Scalar], available: list[Scalar]) -> list[Scalar]:
     """The probabilities of the greedy policy, with ties shared evenly."""
     best = reduce(np.maximum, values)
-    is_best = [np.where(value >= best, 1.0, 0.0) for value in values]
+    is_best = [np.where(value >= best, flag, 0.0) for value, flag in zip(values, available)]
     share = 1 / np.maximum(sum(is_best), 1.0)
     return [share * flag for flag in is_best]
 
@@ -183,12 +184,21 @@ class Step:
 
     @property
     def actions(self) -> list[Vector]:
-        """The features of each action in the state that is left."""
+        """The features of each action in the state that is left. One that is not available repeats one that is."""
         return [self._input("here", action) for action in range(self.transitions.n_actions)]
 
     @property
     def next_actions(self) -> list[Vector]:
         return [self._input("next", action) for action in range(self.transitions.n_actions)]
+
+    @property
+    def available(self) -> list[Scalar]:
+        """1 for each action that is available in the state that is left, and 0 for each other."""
+        return [self.transitions.available("here", self.lag, each) for each in range(self.transitions.n_actions)]
+
+    @property
+    def next_available(self) -> list[Scalar]:
+        return [self.transitions.available("next", self.lag, each) for each in range(self.transitions.n_actions)]
 
     @property
     def taken(self) -> list[Scalar]:

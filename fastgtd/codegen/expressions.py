@@ -14,7 +14,7 @@ from fastgtd.codegen.plan import LONGEST_UNROLLED, vector_operands
 from fastgtd.codegen.transitions import MOST_UNROLLED_ENTRIES, Transitions
 from fastgtd.ir import operations as ops
 from fastgtd.ir.assembler import FLOAT, INT, TRUTH, Cells, Index, Memory, Value, Variable
-from fastgtd.ir.leaves import Features, Field, NextTarget, Positions, StateLeaf, Table
+from fastgtd.ir.leaves import Available, Features, Field, NextTarget, Positions, StateLeaf, Table
 from fastgtd.ir.nodes import Kind, Node, Operation, Shape, Type, in_passes, ordered
 
 # A long vector is summed in this many interleaved parts, in every layout and on every processor.
@@ -363,6 +363,8 @@ class Expressions:
                 return self.transitions.field(field)
             case NextTarget() as target:
                 return self.transitions.next_target(target)
+            case Available() as flag:
+                return self.transitions.available(flag)
         if node.is_constant:
             return Value(self.code, ELEMENTS[node.type](node.value))
         if node.op is None:

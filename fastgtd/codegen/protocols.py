@@ -21,6 +21,7 @@ FEATURE_TABLES = {
     "dense": "f8",  # [feature row, feature]
     "entries": "f8",  # sparse feature rows: the values, and then their positions in 32 bits
     "target": "f8",  # [feature row, policy]: the target's probability of the row's action
+    "available": "f8",  # [feature row]: 1 if the row's action is, else 0
 }
 # The statistic that holds the step at which a run diverged, or NEVER.
 DIVERGED_AT, NEVER = "diverged_at", -1.0

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from fastgtd.codegen.plan import KernelPlan
 from fastgtd.codegen.protocols import Tables
 from fastgtd.ir.assembler import INT32, Index, Memory, Value
-from fastgtd.ir.leaves import Features, Field, Lag, NextTarget, Side
+from fastgtd.ir.leaves import Available, Features, Field, Lag, NextTarget, Side
 from fastgtd.ir.nodes import Node
 
 MOST_UNROLLED_ENTRIES = 16
@@ -52,6 +52,9 @@ class Transitions:
     def next_target(self, leaf: NextTarget) -> Value:
         rows = self.rows("next", leaf.lag, leaf.action)
         return self.code.packed([self.tables["target"][row * self.source.policies + self.policy] for row in rows])
+
+    def available(self, leaf: Available) -> Value:
+        return self.code.packed([self.tables["available"][row] for row in self.rows(leaf.side, leaf.lag, leaf.action)])
 
     def row_starts(self, features: Features) -> list[Value]:
         """In the dense table."""

@@ -196,10 +196,10 @@ class FiniteSource:
 
     def _stacked_rows(self, tasks: list[Task]) -> Rows:
         if len(tasks) == 1:
-            return tasks[0].feature_rows
+            return tasks[0].offered_rows
         if not any(task.is_sparse for task in tasks):
-            return np.concatenate([padded(task.feature_rows, self.n_rows) for task in tasks])
-        each_rows = [sparse.csr_array(task.feature_rows, copy=True) for task in tasks]
+            return np.concatenate([padded(task.offered_rows, self.n_rows) for task in tasks])
+        each_rows = [sparse.csr_array(task.offered_rows, copy=True) for task in tasks]
         for each in each_rows:
             each.resize(self.n_rows, self.prototype.n_features)
         return sparse.vstack(each_rows, format="csr")
@@ -211,6 +211,8 @@ class FiniteSource:
             each: chain_of(each, by_action, is_chosen=program.behavior is not None)
             for each in dict.fromkeys(task.dynamics for task in tasks)
         }
+        for each in chains if self.learns == "optimal_values" else ():
+            each.require_coverage_for_control()
         shape = SourceShape(
             sparse_length(program, layout, most_active(rows), profile.is_sparse),
             profile.is_sparse,
@@ -226,6 +228,7 @@ class FiniteSource:
         if by_action:
             targets = (task.dynamics.targets.reshape(task.n_policies, -1).T for task in tasks)
             tables["target"] = np.array([padded(target, self.n_rows) for target in targets])
+            tables["available"] = np.array([padded(task.dynamics.allowed.ravel(), self.n_rows) for task in tasks])
         words, firsts = _linked(sampler, list(chains.values()), tables)
         starts = {d: (first, np.cumsum(chain.start_probability)) for (d, chain), first in zip(chains.items(), firsts)}
         blanks = partial(_blanks, [starts[task.dynamics] for task in tasks], sampler.record_words)

@@ -79,6 +79,18 @@ class NextTarget(Leaf):
 
 
 @dataclass(frozen=True)
+class Available(Leaf):
+    """1 if an action is available in the state at that side of a transition, else 0."""
+
+    side: Side
+    lag: Lag
+    action: int
+
+    def bounds(self, large: float) -> Bounds:
+        return UNIT
+
+
+@dataclass(frozen=True)
 class Time(Leaf):
     def bounds(self, large: float) -> Bounds:
         return Bounds(0.0, MODERATE)

@@ -14,6 +14,7 @@ from fastgtd.algorithms.registry import Rule
 from fastgtd.algorithms.step import Scalar
 from fastgtd.digests import digest
 from fastgtd.errors import InputError, respelled
+from fastgtd.learning.availability import require_heeding
 from fastgtd.learning.learner import DIRECTIONS, Learner
 from fastgtd.learning.modifiers import MODIFIERS, OPTIONS, Traits
 from fastgtd.learning.program import Program
@@ -47,6 +48,8 @@ class Algorithm:
     directions: int | None = None
     # Of a network that it is to run on. A rule may count on that many weights.
     width: int = 0
+    # Whether some of the task's actions may not be available.
+    masks: bool = False
 
     @cached_property
     def _defaults(self) -> Setting:
@@ -145,11 +148,13 @@ class Algorithm:
         program = make(self, tuple(switches_of(setting).items()), tuple(setting))
         if program.buffer and program.depth and program.is_immediate:
             raise InputError(f"{self.rule.name}: a trace needs transitions in order. Remove buffer, or set lam = 0.")
+        if self.masks and not self.rule.is_builtin and self.rule.learns != "state_values":
+            require_heeding(self.rule, as_numpy(setting), self.task_model, self.n_features, self.n_actions)
         return program
 
     def _trace(self, switches: Mapping[str, Value], names: Iterable[str], model: Model) -> Trace:
         n_actions = 1 if self.rule.learns == "state_values" else self.n_actions
-        transitions = TracedTransitions(self.n_features, n_actions, self.truncates)
+        transitions = TracedTransitions(self.n_features, n_actions, self.truncates, self.masks and n_actions > 1)
         return _traced(self.rule, switches, names, model, transitions)
 
 
@@ -166,7 +171,7 @@ def arithmetic(rule: Rule, switches: Mapping[str, Value], n_features: int, n_act
     """A digest of the NumPy calls that the rule itself makes, apart from its modifiers and its value function."""
     own = {name: value for name, value in switches.items() if name in rule.parameters}
     model = cast(Model, OpaqueModel(n_weights))
-    trace = _traced(rule, own, DIRECTIONS.values(), model, TracedTransitions(n_features, n_actions))
+    trace = _traced(rule, own, DIRECTIONS.values(), model, TracedTransitions(n_features, n_actions, masks=True))
     return digest(trace.fingerprint, sorted(rule.parameters), rule.learns)
 
 

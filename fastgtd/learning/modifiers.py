@@ -62,8 +62,8 @@ class Setup:
     model: Model
     reported: str = "w"  # the variable on which errors are measured
     buffer: int = 0
-    # The probabilities of the actions, from their values. None leaves the task's own behavior.
-    behavior: Callable[[list[Scalar]], list[Scalar]] | None = None
+    # The probabilities of the actions, from their values and which are available. None leaves the task's own behavior.
+    behavior: Callable[[list[Scalar], list[Scalar]], list[Scalar]] | None = None
 
 
 class Modifier:
@@ -268,7 +268,12 @@ class Exploration(Modifier):
 
     def set_up(self, setup: Setup) -> Setup:
         epsilon = self.values["exploration"]
-        return replace(setup, behavior=lambda q: [epsilon / len(q) + (1 - epsilon) * p for p in greedy(q)])
+
+        def chances(q: list[Scalar], available: list[Scalar]) -> list[Scalar]:
+            even = epsilon / sum(available)
+            return [even * flag + (1 - epsilon) * p for flag, p in zip(available, greedy(q, available))]
+
+        return replace(setup, behavior=chances)
 
 
 # In the order in which they act, which is also that of their columns in the tables.

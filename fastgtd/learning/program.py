@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from fastgtd.algorithms.models import Model, n_weights
 from fastgtd.algorithms.registry import Learns
 from fastgtd.digests import digest_bytes
-from fastgtd.ir.leaves import Features, Field, Lag, Leaf, NextTarget, ParameterLeaf
+from fastgtd.ir.leaves import Available, Features, Field, Lag, Leaf, NextTarget, ParameterLeaf
 from fastgtd.ir.nodes import Node
 from fastgtd.ir.update import Update
 from fastgtd.learning.modifiers import Variable
@@ -71,8 +71,8 @@ class Program:
 
     @cached_property
     def lags(self) -> set[Lag]:
-        read: list[Field | Features | NextTarget] = [*self.reads(Field), *self.reads(Features), *self.reads(NextTarget)]
-        return {each.lag for each in read} - {"probe"}
+        read = (each.value for each in self.nodes)
+        return {each.lag for each in read if isinstance(each, Field | Features | NextTarget | Available)} - {"probe"}
 
     @cached_property
     def depth(self) -> int:

@@ -15,7 +15,18 @@ from fastgtd.digests import digest
 from fastgtd.errors import InputError
 from fastgtd.ir.bounds import MODERATE, Bounds
 from fastgtd.ir.facts import feeding
-from fastgtd.ir.leaves import ActionDraw, Features, Field, Lag, NextTarget, ParameterLeaf, Side, StateLeaf, Time
+from fastgtd.ir.leaves import (
+    ActionDraw,
+    Available,
+    Features,
+    Field,
+    Lag,
+    NextTarget,
+    ParameterLeaf,
+    Side,
+    StateLeaf,
+    Time,
+)
 from fastgtd.ir.nodes import ZERO, Kind, Node, Shape, leaf, ordered, verify
 from fastgtd.ir.update import Optimized, Update, observed
 from fastgtd.learning.draws import rule_draw
@@ -45,6 +56,7 @@ class TracedTransitions:
     n_features: int
     n_actions: int = 1
     truncates: bool = False
+    masks: bool = False  # some actions may not be available
 
     @property
     def time(self) -> Symbol:
@@ -59,6 +71,9 @@ class TracedTransitions:
 
     def next_target(self, lag: Lag, action: int) -> Symbol:
         return Symbol.of(leaf(NextTarget(lag, action)), f"target {lag} {action}")
+
+    def available(self, side: Side, lag: Lag, action: int) -> Scalar:
+        return Symbol.of(leaf(Available(side, lag, action)), f"available {side} {lag} {action}") if self.masks else 1.0
 
     def uniform(self, draw: int, count: int) -> Symbol:
         return Symbol.of(rule_draw(draw, count), f"draw {draw} {count}")
@@ -188,9 +203,12 @@ class Trace:
         probes = [transitions.features("x", "probe", action) for action in range(transitions.n_actions)]
         values = [setup.model.value(self.before[name], probes[0]) for name in ("w", setup.reported)]
         if setup.behavior:
-            chances = setup.behavior([setup.model.value(self.before["w"], each) for each in probes])
-            draw = Symbol.of(leaf(ActionDraw()), "action")
-            action = sum(np.where(edge <= draw, 1.0, 0.0) for edge in accumulate(chances[:-1]))
+            available = [transitions.available("x", "probe", action) for action in range(len(probes))]
+            chances = setup.behavior([setup.model.value(self.before["w"], each) for each in probes], available)
+            *edges, total = accumulate(chances)
+            # Rounding can leave the total below 1, and the rest must not go to an action that is not available.
+            draw = Symbol.of(leaf(ActionDraw()), "action") * (total if transitions.masks else 1.0)
+            action = sum(np.where(edge <= draw, 1.0, 0.0) for edge in edges)
             values += [action, sum(np.where(action == each, p, 0.0) for each, p in enumerate(chances))]
         roots = [symbol(each).array.node for each in values]
         # Apart, so that the behavior's comparisons leave the estimates free to be regrouped.

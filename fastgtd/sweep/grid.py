@@ -13,7 +13,7 @@ from fastgtd.errors import InputError
 from fastgtd.sweep.axes import MOST_SETTINGS, axis, plain
 from fastgtd.sweep.spec import MOST_RUNS, MOST_STEPS, Spec
 from fastgtd.tasks import Task, TaskFamily
-from fastgtd.tasks.registry import ARRAY_PARAMETERS, TaskMaker, find_task
+from fastgtd.tasks.registry import TaskMaker, find_task
 
 MOST_TASKS = 10_000
 STEPS = Parameter("steps", range=whole(1, MOST_STEPS), is_integer=True)
@@ -105,8 +105,7 @@ def _task_entry(entry: dict[str, Any], spec: Spec) -> TaskEntry:
     maker = find_task(name, spec.folder)
     axes = {"steps": [STEPS.checked(each, maker.name) for each in axis("steps", given.pop("steps", spec.steps))]}
     for key, value in maker.named(given).items():
-        is_array = key in ARRAY_PARAMETERS or isinstance(getattr(maker.parameters.get(key), "default", 0), list | tuple)
-        axes[key] = [maker.checked(key, each) for each in axis(key, value, int(is_array))]
+        axes[key] = [maker.checked(key, each) for each in axis(key, value, int(maker.takes_list(key, value)))]
     return TaskEntry(label or maker.name, maker, axes)
 
 

@@ -55,11 +55,11 @@ class Unit:
         for seed, task in zip(self.seeds, tasks):
             if any(
                 getattr(task, size) != getattr(prototype, size)
-                for size in ("n_features", "n_actions", "n_policies", "by_action", "model")
+                for size in ("n_features", "n_actions", "n_policies", "by_action", "model", "masks")
             ):
                 raise InputError(
                     f"Seeds 0 and {seed} of {source.name} draw tasks with different numbers of features, actions or "
-                    "policies. Keep those fixed, or make them parameters."
+                    "policies, or only one has `available`. Keep those fixed, or make them parameters."
                 )
         return tasks
 

@@ -33,7 +33,7 @@ def resolvent(matrix: sparse.csr_array, right: np.ndarray) -> np.ndarray:
     return np.stack(columns, axis=1)
 
 
-def stationary(matrix: sparse.csr_array, reachable: np.ndarray) -> np.ndarray:
+def stationary(matrix: sparse.csr_array, reachable: np.ndarray, policy: str = "behavior") -> np.ndarray:
     """The long-run share of time in each state, periodic chains included."""
     _, component = csgraph.connected_components(matrix > 0, connection="strong")
     source, destination = matrix.nonzero() if component.any() else np.zeros((2, 0), int)
@@ -42,9 +42,8 @@ def stationary(matrix: sparse.csr_array, reachable: np.ndarray) -> np.ndarray:
     if len(closed) > 1:
         first, second = (np.argmax(component == each) for each in closed[:2])
         raise InputError(
-            f"The behavior can be trapped for good around state {first} or around state {second}, so the errors "
-            "have no one weighting. Connect them, or start in only one. An episode ends on a transition with "
-            "discount 0 that leads to the next start, not in an absorbing state."
+            f"The {policy} can be trapped for good around state {first} or around state {second}, so the errors "
+            "have no one weighting. Connect them, or start in only one."
         )
     members = np.flatnonzero(component == closed[0])
     inner = matrix if len(members) == len(reachable) else matrix[members][:, members]

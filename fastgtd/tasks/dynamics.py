@@ -39,6 +39,7 @@ class Dynamics:
     behavior: np.ndarray  # [state, action]
     start: np.ndarray  # [state]
     interest: np.ndarray  # [state]
+    available: np.ndarray | None = None  # [state, action]; any others have no outcomes
 
     @property
     def n_states(self) -> int:
@@ -58,16 +59,20 @@ class Dynamics:
         return policy.ravel()[self.pair] * self.outcomes.probability
 
     @property
-    def behavior_chain(self) -> sparse.csr_array:
-        return self._matrix(self.chance(self.behavior), self.outcomes.state, self.n_states)
+    def allowed(self) -> np.ndarray:
+        """Whether each action is available in each state."""
+        return np.ones(self.behavior.shape, bool) if self.available is None else self.available
+
+    def chain(self, policy: np.ndarray) -> sparse.csr_array:
+        return self._matrix(self.chance(policy), self.outcomes.state, self.n_states)
 
     @cached_property
     def reachable(self) -> np.ndarray:
-        return self.start > 0 if self.start.all() else chains.reached(self.behavior_chain, self.start > 0)
+        return self.start > 0 if self.start.all() else chains.reached(self.chain(self.behavior), self.start > 0)
 
     @cached_property
     def distribution(self) -> np.ndarray:
-        return chains.stationary(self.behavior_chain, self.reachable)
+        return chains.stationary(self.chain(self.behavior), self.reachable)
 
     @cached_property
     def largest_reward(self) -> float:
@@ -94,11 +99,12 @@ class Dynamics:
         """The same, with the optimal policy as the target, by policy iteration. Ties are shared evenly."""
         if len(self.targets) > 1:
             raise InputError("Control needs one reward to maximise, and this task has several policies.")
-        target, before = np.full_like(self.behavior, 1 / self.n_actions), None
+        target, before = self.allowed / self.allowed.sum(axis=1, keepdims=True), None
         while True:
             worth = self._finite(self.worth(target))
             q = self._one_step_before(worth, 0).values.reshape(target.shape)
             slack = 1e-11 * abs(q).max()
+            q = np.where(self.allowed, q, -np.inf)
             best = q >= q.max(axis=1, keepdims=True) - slack
             target = best / best.sum(axis=1, keepdims=True)
             if before is not None and (worth.values <= before + slack).all():
@@ -112,6 +118,15 @@ class Dynamics:
             raise InputError(
                 f"In state {state} the target takes action {action}, which the behavior never takes, "
                 "so nothing can be learned about it. Give the behavior some probability there."
+            )
+
+    def require_coverage_for_control(self) -> None:
+        uncovered = self.allowed & (self.behavior == 0) & self.reachable[:, None]
+        if uncovered.any():
+            state, action = np.argwhere(uncovered)[0]
+            raise InputError(
+                f"In state {state} the behavior never takes action {action}, so control would bootstrap from a value "
+                "that is never learned. Give the behavior some probability there, or rule it out with `available`."
             )
 
     def _finite(self, worth: Values) -> Values:

@@ -14,19 +14,28 @@ from fastgtd.digests import digest_bytes
 from fastgtd.errors import InputError, respelled
 from fastgtd.tasks import validation
 from fastgtd.tasks.dynamics import Dynamics, Outcomes
+from fastgtd.tasks.episodes import with_endings
+from fastgtd.tasks.weighting import DEFAULT, checked_weighting, is_default
 
-OF_DYNAMICS = ("transitions", "rewards", "discount", "target", "behavior", "start", "interest", "active")
+OF_DYNAMICS = ("transitions", "rewards", "discount", "target", "behavior", "start", "interest", "active", "available")
+ARGUMENTS = (*OF_DYNAMICS, "features", "initial_weights", "weighting")
 
 
 class Task:
     """A finite MDP with features, a behavior policy, and a target policy or several.
 
-    `transitions` is P[s, a, s′], or `Outcomes`. `rewards` and `discount` are each a number, [s, a] or
-    [s, a, s′], or with `Outcomes` one per outcome. An episode ends on a transition with discount 0, which
-    leads to the next episode's start. `features` is [s, d], dense or sparse, or [s, a, d] for action values;
-    None is tabular. Policies are [s, a], or [a] for the same in every state. The behavior and `start` are
-    uniform by default, and the target is the behavior. Several targets [k, s, a] learn from one stream,
-    each only where `active`[k, s].
+    `transitions` is P[s, a, s′], or `Outcomes`. `rewards` and `discount` are each a number, [s, a] or [s, a, s′], or
+    with `Outcomes` one per outcome; rewards may also be [s], paid on leaving s. An episode ends on entering an
+    absorbing state that has no reward, or on a transition with discount 0 that leads to the next episode's start.
+
+    `features` is [s, d], dense or sparse, or [s, a, d] for action values; None is tabular. A policy is probabilities
+    [s, a], or [a] for the same in every state; where there are not as many states as actions, it may instead list one
+    action for each state. Only the actions that are `available`[s, a] exist. The behavior and `start` are uniform by
+    default, and the target is the behavior. Several targets [k, s, a] learn from one stream, each only where
+    `active`[k, s].
+
+    `weighting` says how much each state counts in the errors: "behavior", "target", "uniform", "interest",
+    "emphatic", or an array [s].
     """
 
     def __init__(
@@ -43,11 +52,20 @@ class Task:
         *,
         interest: ArrayLike | None = None,
         active: ArrayLike | None = None,
+        available: ArrayLike | None = None,
+        weighting: str | ArrayLike = DEFAULT,
         model: Model = Linear(),  # noqa: B008
     ) -> None:
         self.name, self.model = str(name), model
-        self.dynamics = _dynamics(transitions, rewards, discount, target, behavior, start, interest, active)
+        given = transitions, rewards, discount, target, behavior, start, interest, active, available
+        self._set_dynamics(dict(zip(OF_DYNAMICS, given)))
         self._set_features(features, initial_weights)
+        self.weighting = checked_weighting(weighting, self.dynamics)
+
+    def _set_dynamics(self, given: dict[str, Any]) -> None:
+        self._written, self._general = _dynamics(**given)
+        self.dynamics = with_endings(self._written)
+        self.dynamics.require_coverage()
 
     def _set_features(self, features: Any, initial_weights: ArrayLike | None) -> None:
         self.feature_rows, self.by_action = validation.feature_rows(features, self.n_states, self.n_actions)
@@ -87,6 +105,19 @@ class Task:
             return self.feature_rows.reshape(self.n_states, self.n_actions, -1)
         return self.feature_rows
 
+    @cached_property
+    def offered_rows(self) -> validation.Rows:
+        """The rows as rules see them: an action that is not available repeats one that is, so no maximum sees it."""
+        mask = self.dynamics.available
+        if mask is None or not self.by_action:
+            return self.feature_rows
+        rows = np.arange(mask.size).reshape(mask.shape)
+        return self.feature_rows[np.where(mask, rows, rows[:, :1] + mask.argmax(axis=1, keepdims=True)).ravel()]
+
+    @property
+    def masks(self) -> bool:
+        return self.dynamics.available is not None
+
     @property
     def target(self) -> np.ndarray:
         return self.dynamics.targets[0] if self.n_policies == 1 else self.dynamics.targets
@@ -98,40 +129,42 @@ class Task:
     @property
     def transitions(self) -> np.ndarray:
         """P[s, a, s′], made on request."""
-        state, action, probability, next_state = self.dynamics.outcomes
+        state, action, probability, next_state = self._written.outcomes
         table = np.zeros((self.n_states, self.n_actions, self.n_states))
         np.add.at(table, (state, action, next_state), probability)
         return table
 
     def arguments(self) -> dict[str, Any]:
         """What would build this task again, apart from its name and model."""
-        dynamics = self.dynamics
-        return {
-            "transitions": dynamics.outcomes,
-            "rewards": dynamics.reward,
-            "discount": dynamics.discount,
-            "target": dynamics.targets,
-            "behavior": dynamics.behavior,
-            "start": dynamics.start,
-            "interest": dynamics.interest,
-            "active": dynamics.active,
-            "features": self.features,
-            "initial_weights": self.initial_weights,
-        }
+        others = self._written.available, self.features, self.initial_weights, self.weighting
+        return dict(zip(ARGUMENTS, (*_arrays(self._written), *others)))
 
     def replace(self, **changes: Any) -> "Task":
         """A copy with some of the constructor's arguments changed."""
-        changes = respelled(changes, ["name", *self.arguments()], "argument of Task")
+        changes = respelled(changes, ["name", *ARGUMENTS], "argument of Task")
         task = copy.copy(self)
-        for cached in ("fingerprint", "with_actions"):
+        for cached in ("fingerprint", "with_actions", "offered_rows"):
             vars(task).pop(cached, None)
         task.name = changes.get("name", self.name)
         arguments = self.arguments() | changes
         if changes.keys() & OF_DYNAMICS:
-            task.dynamics = _dynamics(*(arguments[name] for name in OF_DYNAMICS))
+            task._set_dynamics({name: arguments[name] for name in OF_DYNAMICS} | self._carried(changes))
+        task.weighting = checked_weighting(arguments["weighting"], task.dynamics)
         keeps_weights = "initial_weights" in changes or self.initial_weights.any()
         task._set_features(arguments["features"], arguments["initial_weights"] if keeps_weights else None)
         return task
+
+    def _carried(self, changes: dict[str, Any]) -> dict[str, Any]:
+        """Arguments that are not among `changes`, in a form that suits any other transitions and available actions."""
+        carried: dict[str, Any] = {name: value for name, value in self._general.items() if name not in changes}
+        if "behavior" in changes:
+            carried.pop("target", None)
+        listed = [name for name in ("rewards", "discount") if name not in changes and name not in carried]
+        if listed and "transitions" in changes:
+            available = changes.get("available", self._written.available)
+            carried["transitions"] = new = validation.listed_outcomes(changes["transitions"], available)[0]
+            carried |= {name: _moved(name, self.arguments()[name], self._written, new) for name in listed}
+        return carried
 
     @cached_property
     def with_actions(self) -> "Task":
@@ -149,14 +182,36 @@ class Task:
         """Of its content. Stored results hold this, so it must stay the same for any task that they can name."""
         rows = self.feature_rows
         features = (rows.data, rows.indices, rows.indptr) if self.is_sparse else (rows,)
-        outcomes, *others, _, weights = self.arguments().values()
-        arrays = (*outcomes, *others, *features, weights)
+        outcomes, *others = _arrays(self.dynamics)
+        arrays = [*outcomes, *others, *features, self.initial_weights]
+        arrays += [] if self.dynamics.available is None else [self.dynamics.available]
+        named = [] if is_default(self.weighting) else [repr(np.asarray(self.weighting).tolist()).encode()]
         pieces = (repr(each.shape).encode() + np.ascontiguousarray(each, dtype="<f8").tobytes() for each in arrays)
-        return digest_bytes(chain([repr((self.model, rows.shape)).encode()], pieces))
+        return digest_bytes(chain([repr((self.model, rows.shape)).encode()], pieces, named))
 
     def draw(self, seed: int) -> "Task":
         """The task that `seed` learns on, which here is the same for all."""
         return self
+
+
+def _arrays(dynamics: Dynamics) -> tuple[Any, ...]:
+    """In the order of the constructor's arguments."""
+    names = "outcomes", "reward", "discount", "targets", "behavior", "start", "interest", "active"
+    return tuple(getattr(dynamics, name) for name in names)
+
+
+def _moved(name: str, values: np.ndarray, old: Dynamics, new: Outcomes) -> np.ndarray:
+    """`values`, which are for each of the `old` outcomes, for each of the `new` ones that has the same ends."""
+    if (values == values[:, :1]).all():
+        return np.repeat(values[:, :1], len(new.state), axis=1)
+    before, after = (
+        (each.state.astype(np.int64) * old.n_actions + each.action) * old.n_states + each.next_state
+        for each in (old.outcomes, new)
+    )
+    keys, first, which = np.unique(before, return_index=True, return_inverse=True)
+    if (values != values[:, first[which]]).any() or not np.isin(after, keys).all():
+        raise InputError(f"The task's `{name}` were given for each of its old outcomes. Give `{name}` anew as well.")
+    return values[:, first[np.searchsorted(keys, after)]]
 
 
 def _dynamics(
@@ -168,46 +223,47 @@ def _dynamics(
     start: ArrayLike | None,
     interest: ArrayLike | None,
     active: ArrayLike | None,
-) -> Dynamics:
-    outcomes, shape = validation.listed_outcomes(transitions)
+    available: ArrayLike | None,
+) -> tuple[Dynamics, dict[str, np.ndarray | None]]:
+    """As written; and the arguments that were given as tables or left out, which say more than the result shows."""
+    outcomes, shape, mask = validation.listed_outcomes(transitions, available)
     (states, actions), (state, action, probability, next_state) = shape, outcomes
+    general: dict[str, np.ndarray | None] = {}
+    general |= {name: None for name, policy in (("behavior", behavior), ("target", target)) if policy is None}
 
-    behavior = np.full(actions, 1 / actions) if behavior is None else behavior
-    behavior = np.broadcast_to(validation.probabilities("behavior", behavior, shape, (actions,)), shape).copy()
-    target = behavior if target is None else validation.numbers("target", target)
-    policies = len(target) if target.ndim == 3 else 1
-    target = validation.probabilities("target", target, shape, (actions,), (policies, *shape))
+    allowed = np.ones(shape, bool) if mask is None else mask
+    behavior = allowed / allowed.sum(axis=1, keepdims=True) if behavior is None else behavior
+    behaviors = validation.policy("behavior", behavior, allowed)
+    targets = behaviors if target is None else validation.policy("target", target, allowed, may_be_several=True)
+    policies = len(targets)
     active = validation.numbers("active", 1 if active is None else active, (), (policies, states))
     active = np.broadcast_to(active != 0, (policies, states))
-
-    def per_outcome(name: str, value: ArrayLike) -> np.ndarray:
-        shapes = [(), shape, (*shape, states)]
-        listed = [state.shape, (policies, len(state))] if isinstance(transitions, Outcomes) else []
-        array = validation.numbers(name, value, *shapes, *listed)
-        if array.shape not in listed:
-            array = array[(state, action, next_state)[: array.ndim]]
-        return np.broadcast_to(array, (policies, len(state)))
-
-    reward = per_outcome("rewards", rewards) * active[:, state] + 0.0
-    discount = validation.within("discount", per_outcome("discount", discount), 0, 1)
-    discount = discount * active[:, state] * active[:, next_state]
     order: np.ndarray | slice = slice(None)
     # Large tasks usually come in order, and are then not copied again.
     if not probability.all() or (np.diff(state * actions + action) < 0).any():
         order = np.lexsort((action, state))
         order = order[probability[order] > 0]
+
+    def per_outcome(name: str, value: ArrayLike, *more_shapes: tuple[int, ...]) -> np.ndarray:
+        listed = [state.shape, (policies, len(state))] if isinstance(transitions, Outcomes) else []
+        array = validation.floats(name, value, (), *more_shapes, shape, (*shape, states), *listed)
+        if array.shape not in listed:
+            general[name], array = array, array[(state, action, next_state)[: array.ndim]]
+        # What cannot happen may have any value, such as a reward of −inf.
+        return validation.finite(name, np.broadcast_to(array, (policies, len(state)))[:, order])
+
+    kept = Outcomes(*(column[order] for column in outcomes))
+    discount = validation.within("discount", per_outcome("discount", discount), 0, 1)
     interest = validation.numbers("interest", 1 if interest is None else interest, (), (states,))
     dynamics = Dynamics(
-        outcomes=Outcomes(*(column[order] for column in outcomes)),
-        reward=reward[:, order],
-        discount=discount[:, order],
-        targets=np.broadcast_to(target, (policies, *shape)).copy(),
+        outcomes=kept,
+        reward=per_outcome("rewards", rewards, (states,)) * active[:, kept.state] + 0.0,
+        discount=discount * active[:, kept.state] * active[:, kept.next_state],
+        targets=targets,
         active=active,
-        behavior=behavior,
+        behavior=behaviors[0],
         start=validation.probabilities("start", np.full(states, 1 / states) if start is None else start, (states,)),
         interest=np.broadcast_to(validation.within("interest", interest, 0, np.inf), (states,)),
+        available=mask,
     )
-    for array in (dynamics.targets, dynamics.behavior):
-        array.flags.writeable = False
-    dynamics.require_coverage()
-    return dynamics
+    return dynamics, general

@@ -11,15 +11,15 @@ import numpy as np
 from fastgtd.algorithms.parameters import REQUIRED, Parameter, parameters_of, whole
 from fastgtd.digests import digest_bytes
 from fastgtd.errors import InputError, respelled, spelling
-from fastgtd.tasks import importers
+from fastgtd.tasks import environments, files, weighting
 from fastgtd.tasks.model import Task
 from fastgtd.tasks.ratios import with_recognizer
 from fastgtd.usercode import blame, file_of, load_function, names_a_function
 
 Maker = TypeVar("Maker", bound=Callable[..., Task])
 TASKS: dict[str, Callable[..., Task]] = {}
-# Any task takes these. Each is a list, so only a list of lists is an axis of a sweep.
-ARRAY_PARAMETERS = ("initial_weights", "interest", "recognizer")
+# Any task takes these.
+ARRAY_PARAMETERS = ("initial_weights", "interest", "recognizer", "weighting")
 INSTANCE = Parameter("instance", None, whole(0, 2**53), is_integer=True)
 KEPT_BYTES = 200_000_000
 
@@ -88,6 +88,20 @@ class TaskMaker:
     name: str
     function: Callable[..., Task]
     is_builtin: bool
+    # With their defaults. They are passed on unchecked, and shown only where they are given.
+    options: Mapping[str, Any] = field(default_factory=dict, compare=False)
+
+    @property
+    def accepted(self) -> list[str]:
+        return [*self.parameters, *self.options, *ARRAY_PARAMETERS]
+
+    def takes_list(self, key: str, value: Any) -> bool:
+        """Whether a list is one value of this parameter, so that only a list of lists is an axis of a sweep."""
+        if key in self.parameters:
+            return isinstance(self.parameters[key].default, list | tuple)
+        if key in self.options:
+            return isinstance(self.options[key], list | tuple | None)
+        return not (isinstance(value, list | tuple) and any(isinstance(each, str) for each in value))
 
     @cached_property
     def parameters(self) -> dict[str, Parameter]:
@@ -106,7 +120,7 @@ class TaskMaker:
     def named(self, given: dict[str, Any]) -> dict[str, Any]:
         if "instance" in self.parameters:
             given = {"instance" if key == "seed" else key: value for key, value in given.items()}
-        values = respelled(given, [*self.parameters, *ARRAY_PARAMETERS], f"parameter of the task {self.name}")
+        values = respelled(given, self.accepted, f"parameter of the task {self.name}")
         for key, parameter in self.parameters.items():
             if parameter.default is REQUIRED and key not in values:
                 raise InputError(f"The task {self.name} needs a value for {key}.")
@@ -116,10 +130,12 @@ class TaskMaker:
         parameter = self.parameters.get(key)
         if parameter and (self.is_builtin or parameter.is_integer):
             return parameter.checked(value, self.name)
+        if not parameter and key == "weighting" and isinstance(value, str):
+            return spelling(value, weighting.NAMED, key)
         return value
 
     def make(self, values: dict[str, Any]) -> Task | TaskFamily:
-        if self.is_builtin and not values.keys() & ARRAY_PARAMETERS:
+        if self.is_builtin and values.keys() <= self.parameters.keys():
             return _make_once(self, tuple(sorted(values.items())))
         return self.make_anew(values)
 
@@ -134,7 +150,7 @@ class TaskMaker:
         return TaskFamily(self.name, partial(self._call, values), recipe)
 
     def _call(self, values: dict[str, Any], seed: int | None = None) -> Task:
-        own = {key: value for key, value in values.items() if key in self.parameters}
+        own = {key: value for key, value in values.items() if key in self.parameters or key in self.options}
         try:
             task = self.function(**own, **({} if seed is None else {"seed": seed}))
         except Exception as error:
@@ -180,10 +196,11 @@ def find_task(name: TaskLike, folder: Path = Path()) -> TaskMaker:
     if names_a_function(name):
         return TaskMaker(name.rpartition(":")[2], load_function(name, folder), is_builtin=False)
     if name.lower().endswith(".npz"):
-        return find_task(importers.load_task(folder / Path(name).expanduser()))
+        return find_task(files.load_task(folder / Path(name).expanduser()))
     kind, _, environment = name.partition(":")
     if kind.lower() == "gymnasium":
-        return TaskMaker(environment, partial(importers.gymnasium_task, environment), is_builtin=True)
+        function = partial(environments.gymnasium_task, environment)
+        return TaskMaker(environment, function, is_builtin=True, options=environments.options_of(environment))
     known = spelling(name, TASKS, "task")
     return TaskMaker(known, TASKS[known], is_builtin=True)
 

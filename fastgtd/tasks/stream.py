@@ -41,7 +41,8 @@ class Chain:
 
     @cached_property
     def counts(self) -> np.ndarray:
-        return np.bincount(self.rows("x") if self.is_chosen else self._column("state"))
+        groups = self.rows("x") if self.is_chosen else self._column("state")
+        return np.bincount(groups, minlength=self.dynamics.n_states * self._groups_per_state)
 
     @property
     def successor(self) -> np.ndarray:

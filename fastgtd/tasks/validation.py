@@ -28,16 +28,25 @@ def require_size(states: int = 0, outcomes: int = 0, features: int = 0, feature_
             raise InputError(f"This task would have {size:,} {what}, and the limit is {limit:,}. Make it smaller.")
 
 
-def numbers(name: str, value: Any, *shapes: tuple[int, ...]) -> np.ndarray:
-    """A copy of `value` as finite floats, in one of `shapes` if any are given."""
+def floats(name: str, value: Any, *shapes: tuple[int, ...]) -> np.ndarray:
+    """A copy of `value` as floats, in one of `shapes` if any are given."""
     try:
         array = np.array(value, dtype=float)
         array += 0.0  # so that −0 is 0
     except (TypeError, ValueError):
         raise InputError(f"`{name}` must be numbers, in rows of equal length.") from None
     if shapes and array.shape not in shapes:
-        wanted = " or ".join(str(shape) if shape else "one number" for shape in shapes)
+        wanted = " or ".join(str(shape) if shape else "one number" for shape in dict.fromkeys(shapes))
         raise InputError(f"`{name}` has shape {array.shape}, where this task needs {wanted}.")
+    return array
+
+
+def numbers(name: str, value: Any, *shapes: tuple[int, ...]) -> np.ndarray:
+    """The same, and all finite."""
+    return finite(name, floats(name, value, *shapes))
+
+
+def finite(name: str, array: np.ndarray) -> np.ndarray:
     if not np.isfinite(array).all():
         raise InputError(f"`{name}` holds a NaN or an infinity. Replace it with a finite number.")
     return array
@@ -50,14 +59,14 @@ def within(name: str, array: np.ndarray, low: float, high: float) -> np.ndarray:
     return array
 
 
-def require_unit_sums(name: str, totals: np.ndarray, axes: tuple[str, ...]) -> None:
+def require_unit_sums(name: str, totals: np.ndarray, axes: tuple[str, ...], advice: str = "") -> None:
     wrong = abs(totals - 1) > SUM_TOLERANCE
     if wrong.any():
         index = np.unravel_index(np.argmax(wrong), totals.shape)
         place = " and ".join(f"{axis} {at}" for axis, at in zip(axes[len(axes) - totals.ndim :], index))
         raise InputError(
             f"The probabilities of `{name}`{' for ' * bool(place)}{place} sum to {totals[index]:.7g}. "
-            "Make them sum to 1."
+            f"Make them sum to 1{advice}."
         )
 
 
@@ -69,22 +78,87 @@ def probabilities(name: str, value: Any, *shapes: tuple[int, ...]) -> np.ndarray
     return array / np.where(abs(totals - 1) > 1e-14, totals, 1)
 
 
-def _whole_numbers(column: Any) -> np.ndarray:
-    array = np.asarray(column)
-    return array if array.dtype.kind == "i" else array.astype(np.int64)
+def one_hot(name: str, chosen: np.ndarray, n_actions: int) -> np.ndarray:
+    """The policy that takes the `chosen` action in each state."""
+    if (wrong := ~np.isin(chosen, range(n_actions))).any():
+        raise InputError(
+            f"`{name}` lists an action for each state, and {chosen[wrong][0]:g} is none of 0 to {n_actions - 1}. "
+            "Correct it, or give probabilities as [states, actions]."
+        )
+    return 1.0 * (chosen[:, None] == np.arange(n_actions))
 
 
-def listed_outcomes(transitions: Any) -> tuple[Outcomes, tuple[int, int]]:
-    """The outcomes in `transitions`, and the numbers of states and actions."""
+def policy(name: str, value: Any, allowed: np.ndarray, may_be_several: bool = False) -> np.ndarray:
+    """As [policy, state, action]."""
+    array, (states, actions) = numbers(name, value), allowed.shape
+    if array.shape == (states,) and states != actions:
+        array = one_hot(name, array, actions)
+    shape = (len(array) if array.ndim == 3 and may_be_several else 1, states, actions)
+    array = probabilities(name, array, allowed.shape, (actions,), (states,), *[shape] * may_be_several)
+    array = np.broadcast_to(array, shape).copy()
+    if (barred := (array > 0) & ~allowed).any():
+        _, state, action = np.argwhere(barred)[0]
+        raise InputError(
+            f"`{name}` takes action {action} in state {state}, where it is not available. Give it 0 there."
+        )
+    array.flags.writeable = False
+    return array
+
+
+def _mask(available: Any, shape: tuple[int, int]) -> np.ndarray | None:
+    if available is None:
+        return None
+    mask = numbers("available", available, shape)
+    if not np.isin(mask, (0, 1)).all():
+        raise InputError("`available` must be true or false, or 1 or 0, for each state and action.")
+    if not mask.any(axis=1).all():
+        raise InputError(
+            f"State {np.argmin(mask.any(axis=1))} has no available action. If episodes end there, give it one that "
+            "stays there with no reward."
+        )
+    return mask > 0
+
+
+def _whole_numbers(name: str, column: Any, length: int) -> np.ndarray:
+    is_whole = isinstance(column, np.ndarray) and column.dtype.kind == "i" and column.shape == (length,)
+    array = column if is_whole else numbers(name, column, (length,))
+    if not is_whole and (fractional := array % 1 != 0).any():
+        raise InputError(f"`{name}` holds {array[fractional][0]:.17g}. Number the states and actions 0, 1, 2, …")
+    return within(name, array, 0, np.inf)
+
+
+def _dense_table(transitions: Any) -> np.ndarray:
+    advice = "For P[a, s, s′], or a list of one matrix for each action, use fastgtd.from_toolbox."
+    is_list = isinstance(transitions, list | tuple) or getattr(transitions, "dtype", None) == np.dtype(object)
+    if is_list and any(map(sparse.issparse, transitions)):
+        raise InputError(f"`transitions` is a list of sparse matrices, and must be P[s, a, s′] or Outcomes. {advice}")
+    table = numbers("transitions", transitions)
+    if table.ndim != 3 or table.shape[0] != table.shape[2] or not table.size:
+        advice = advice if table.ndim == 3 and table.shape[1] == table.shape[2] else ""
+        raise InputError(
+            f"`transitions` has shape {table.shape}, and must be [states, actions, states]. {advice}".strip()
+        )
+    return table
+
+
+def listed_outcomes(transitions: Any, available: Any) -> tuple[Outcomes, tuple[int, int], np.ndarray | None]:
+    """The outcomes in `transitions`, the numbers of states and actions, and the mask of those that are available.
+
+    An action that is not available may have any outcomes or none, and they get probability 0.
+    """
     if isinstance(transitions, Outcomes):
-        state, action, next_state = (_whole_numbers(transitions[i]) for i in (0, 1, 3))
+        probability = numbers("probability", transitions.probability)
+        if probability.ndim != 1 or not probability.size:
+            raise InputError("Each column of Outcomes must be a list, with one entry for each outcome.")
+        state, action, next_state = (
+            _whole_numbers(name, getattr(transitions, name), len(probability))
+            for name in ("state", "action", "next_state")
+        )
         shape = int(max(state.max(), next_state.max())) + 1, int(action.max()) + 1
-        within("transitions", np.array([state.min(), action.min(), next_state.min()]), 0, np.inf)
-        probability = numbers("transitions", transitions.probability, state.shape)
+        if available is not None and (mask := numbers("available", available)).ndim == 2:
+            shape = shape[0], max(shape[1], mask.shape[1])
     else:
-        table = numbers("transitions", transitions)
-        if table.ndim != 3 or table.shape[0] != table.shape[2] or not table.size:
-            raise InputError(f"`transitions` has shape {table.shape}, and must be [states, actions, states].")
+        table = _dense_table(transitions)
         state, action, next_state = np.nonzero(table)
         shape, probability = (table.shape[0], table.shape[1]), table[state, action, next_state]
     require_size(states=shape[0], outcomes=max(len(state), shape[0] * shape[1]))
@@ -92,10 +166,13 @@ def listed_outcomes(transitions: Any) -> tuple[Outcomes, tuple[int, int]]:
     # Half the memory, and the limits keep every product of these in range.
     state, action, next_state = (each.astype(np.int32) for each in (state, action, next_state))
     totals = np.bincount(state * shape[1] + action, probability, shape[0] * shape[1]).reshape(shape)
-    require_unit_sums("transitions", totals, ("state", "action"))
+    if (available := _mask(available, shape)) is not None:
+        probability, totals = probability * available[state, action], np.where(available, totals, 1)
+    advice = ". A terminal state leads to itself, and `available` rules out an action" * (not totals.all())
+    require_unit_sums("transitions", totals, ("state", "action"), advice)
     totals = np.where(abs(totals - 1) > 1e-14, totals, 1)
     probability /= totals[state, action]
-    return Outcomes(state, action, probability, next_state), shape
+    return Outcomes(state, action, probability, next_state), shape, available
 
 
 def feature_rows(features: Any, n_states: int, n_actions: int) -> tuple[Rows, bool]:

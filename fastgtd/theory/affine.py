@@ -11,7 +11,7 @@ from fastgtd.errors import InputError
 from fastgtd.ir import operations as ops
 from fastgtd.ir.facts import is_state
 from fastgtd.ir.interpret import interpret
-from fastgtd.ir.leaves import Features, Field, Lag, NextTarget, ParameterLeaf, SeedKey, StateLeaf, Time
+from fastgtd.ir.leaves import Available, Features, Field, Lag, NextTarget, ParameterLeaf, SeedKey, StateLeaf, Time
 from fastgtd.ir.nodes import FALSE, TRUE, ZERO, Node, leaf, ordered
 from fastgtd.ir.regroup import is_features
 from fastgtd.ir.simplify import Simplifier
@@ -172,9 +172,11 @@ class AffineRule:
                 case Field(name, lag):
                     return self._field(name)[outcomes[lag]][by_path]
                 case Features(side, lag, action):
-                    return dense(self.task.feature_rows[self._rows(side)[outcomes[lag]] + action])[:, None, None]
+                    return dense(self.task.offered_rows[self._rows(side)[outcomes[lag]] + action])[:, None, None]
                 case NextTarget(lag, action):
                     return self.task.dynamics.targets[self.policy, chain.successor[outcomes[lag]], action][by_path]
+                case Available(side, lag, action):
+                    return 1.0 * self.task.dynamics.allowed.ravel()[self._rows(side)[outcomes[lag]] + action][by_path]
             return state[each]
 
         results = interpret([self.recursion.next[each] for each in targets], read)

@@ -15,6 +15,7 @@ from fastgtd.tasks import Task
 from fastgtd.tasks.dynamics import Dynamics
 from fastgtd.tasks.registry import TaskLike, one_task
 from fastgtd.tasks.validation import Rows, dense, numbers
+from fastgtd.tasks.weighting import DEFAULT, Weighting, is_default, shares
 from fastgtd.theory import ERRORS
 
 MOST_DENSE_FEATURES = 10_000
@@ -42,26 +43,30 @@ def _scaled(weights: np.ndarray, rows: Rows) -> Rows:
 class Geometry:
     """One policy's geometry. A row is a state, or for action values a state and action, at s × actions + a.
 
-    Errors take weights [d] or [..., d], and are weighted by `distribution`.
+    Errors take weights [d] or [..., d]. They, A, b and C are weighted by `distribution`, the task's `weighting`.
     """
 
-    def __init__(self, task: Task, policy: int, learns: Learns) -> None:
+    def __init__(self, task: Task, policy: int, learns: Learns, weighting: Weighting) -> None:
         dynamics = dynamics_for(task, learns)
         self._dynamics, self._policy, self._model = dynamics, policy, task.model
         self._by_action = learns != "state_values"
         self._worth = (dynamics.action_values if self._by_action else dynamics.state_values)[policy]
         self.features = task.feature_rows
         self.true_values = self._worth.values
-        share = dynamics.distribution * dynamics.active[policy]
-        if not share.any():
+        if not (dynamics.distribution * dynamics.active[policy]).any():
             raise InputError(f"In the long run the behavior never visits a state where policy {policy} is active.")
-        self._state_distribution = share / share.sum()
-        self.distribution, self.reachable = self._state_distribution, dynamics.reachable
+        self.distribution = shares(weighting, dynamics, policy, self._by_action)
+        self._sampled = None if is_default(weighting) else Geometry(task, policy, learns, DEFAULT)
+        self.reachable = dynamics.reachable
         if self._by_action:
-            self.distribution = (self.distribution[:, None] * dynamics.behavior).ravel()
-            self.reachable = np.repeat(self.reachable, dynamics.n_actions)
+            self.reachable = (self.reachable[:, None] & dynamics.allowed).ravel()
         # R·H, which no true value can exceed.
         self.value_bound = dynamics.largest_reward * self._worth.horizon[self.reachable].max()
+
+    @property
+    def sampled(self) -> "Geometry":
+        """The same, weighted as the behavior's samples are, which is what decides where a rule goes."""
+        return self._sampled or self
 
     @cached_property
     def _state_features(self) -> Rows:
@@ -125,7 +130,7 @@ class Geometry:
     @cached_property
     def feature_span(self) -> np.ndarray:
         """Orthonormal columns that span the features of the states that are visited."""
-        return np.linalg.qr(self.C[:, self._cholesky[0]])[0]
+        return np.linalg.qr(self.sampled.C[:, self.sampled._cholesky[0]])[0]
 
     @cached_property
     def projection(self) -> np.ndarray:
@@ -149,9 +154,10 @@ class Geometry:
                 return _scaled(root, self._difference), root * self._worth.reward
         dynamics, policy = self._dynamics, self._policy
         state, _, _, next_state = dynamics.outcomes
-        # An action value's TD error needs no ratio, so there actions are weighted as the behavior takes them.
-        acting = dynamics.behavior if self._by_action else dynamics.targets[policy]
-        root = np.sqrt(self._state_distribution[state] * dynamics.chance(acting))
+        if self._by_action:
+            root = np.sqrt(self.distribution[dynamics.pair] * dynamics.outcomes.probability)
+        else:
+            root = np.sqrt(self.distribution[state] * dynamics.chance(dynamics.targets[policy]))
         x = self.features[dynamics.pair if self._by_action else state]
         y = _scaled(dynamics.discount[policy], self._state_features[next_state])
         return _scaled(root, x - y), root * dynamics.reward[policy]
@@ -200,9 +206,9 @@ class Geometry:
 
     @cached_property
     def td_fixed_point(self) -> np.ndarray:
-        """The shortest w for which Aw = b."""
-        w = self.minimizer("rmspbe")
-        if self.rmspbe(w) > 1e-6 * self.rmspbe(0 * w):
+        """The shortest w for which Aw = b under the behavior's weighting."""
+        w = self.sampled.minimizer("rmspbe")
+        if self.sampled.rmspbe(w) > 1e-6 * self.sampled.rmspbe(0 * w):
             raise InputError("TD has no fixed point on this task: A is singular, and b lies outside its range.")
         return w
 
@@ -243,5 +249,5 @@ def geometry(
     kind = spelling(kind, ("state_values", "action_values", "optimal_values"), "value of `learns`")
     known, key = _known.setdefault(task, {}), (int(policy or 0), kind)
     if key not in known:
-        known[key] = Geometry(seen_by(task, kind), *key)
+        known[key] = Geometry(seen_by(task, kind), *key, task.weighting)
     return known[key]

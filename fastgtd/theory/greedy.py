@@ -20,6 +20,7 @@ def greedy_values(program: Program, task: Task, weights: np.ndarray) -> np.ndarr
     height = max(1, min(height, 256))
     for first in range(0, len(weights), height):
         q = _action_values(program, task, weights[first : first + height]).reshape(-1, *dynamics.behavior.shape)
+        q = np.where(dynamics.allowed, q, -np.inf)
         best = (q >= q.max(axis=2, keepdims=True)).reshape(len(q), -1)
         _, distinct, which = np.unique(np.packbits(best, axis=1), axis=0, return_index=True, return_inverse=True)
         policies = best[distinct].reshape(-1, *dynamics.behavior.shape)

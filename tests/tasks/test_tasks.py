@@ -1,13 +1,10 @@
-from types import SimpleNamespace
-
-import gymnasium
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
 
 import fastgtd
-from fastgtd import Task, geometry, make_task
+from fastgtd import Outcomes, Task, geometry, make_task
 from fastgtd.tasks import TASKS
 from tests.support import assert_same, reference, runs
 
@@ -58,6 +55,19 @@ def test_a_seed_fixes_its_task_and_instance_fixes_it_for_all():
         ({"features": np.ones((3, 1))}, r"`features` has shape \(3, 1\)"),
         ({"features": [[1], [2, 3]]}, "rows of equal length"),
         ({"rewards": np.ones(3)}, "`rewards` has shape"),
+        ({"transitions": np.full((3, 2, 2), 0.5)}, "from_toolbox"),
+        ({"transitions": [sparse.eye_array(2)] * 2}, "from_toolbox"),
+        ({"transitions": Outcomes([0, 1.5], [0, 0], [1, 1], [1, 0])}, "`state` holds 1.5"),
+        ({"transitions": Outcomes([0, 1], [0, 0], [1, 1], np.array([0.9, 0]))}, "`next_state` holds 0.9"),
+        ({"transitions": Outcomes([0, 1], [0], [1, 1], [1, 0])}, "`action` has shape"),
+        ({"transitions": Outcomes(["a", "b"], [0, 0], [1, 1], [1, 0])}, "`state` must be numbers"),
+        ({"transitions": Outcomes([], [], [], [])}, "one entry for each outcome"),
+        ({"transitions": [[[0, 1]], [[0, 0]]]}, "terminal state leads to itself"),
+        ({"available": [[1, 1], [0, 0]]}, "State 1 has no available action"),
+        ({"available": [[1, 1], [0.5, 1]]}, "true or false"),
+        ({"available": [[1, 1], [0, 1]], "behavior": [0.5, 0.5]}, "action 0 in state 1, where it is not available"),
+        ({"weighting": "uniformly"}, "Did you mean 'uniform'"),
+        ({"weighting": [1, -1]}, "`weighting` holds -1"),
         ({"rewards": np.nan}, "NaN"),
         ({"discount": 1.1}, "between 0 and 1"),
         ({"initial_weights": [1, 2]}, "`initial_weights` has shape"),
@@ -99,39 +109,26 @@ def test_a_task_from_an_npz_file_or_a_function(tmp_path):
         assert_same(runs(entry, TD), direct, ignore=["config_id", "task", "reward"])
 
 
-def table_env(ending):
-    table = {0: {0: [(0.25, 0, 0, False), (0.25, 0, 2, False), (ending, 1, 4, True)]}, 1: {0: [(1, 1, 100, False)]}}
-    return SimpleNamespace(P=table, initial_state_distrib=[1, 0])
+def test_rewards_per_state_and_a_policy_as_a_list_of_actions():
+    moves = np.eye(3)[[[0, 1], [1, 2], [2, 0]]]
+    task = Task("ring", moves, [0, 0, 7], 0.5, target=[1, 1, 1])
+    assert_allclose(geometry(task).true_values, [2, 4, 8])
+    with pytest.raises(fastgtd.InputError, match="2 is none of 0 to 1"):
+        task.replace(target=[1, 2, 1])
 
 
-@fastgtd.rule
-def count_rewards(step, state):
-    state.w += np.where(np.arange(5.0) == step.reward, 1.0, 0.0)
+@pytest.mark.parametrize("name", ["baird", "boyan", "rooms"])
+def test_a_task_with_its_own_transitions_is_itself(name):
+    task = make_task(name)
+    assert_allclose(geometry(task.replace(transitions=task.transitions), 0).A, geometry(task, 0).A, atol=1e-15)
 
 
-def test_an_imported_table_keeps_endings_and_separate_rewards():
-    task = fastgtd.from_gymnasium(table_env(0.5), gamma=0.5, features=np.ones((2, 5)))
-    assert geometry(task).true_values[0] == pytest.approx(10 / 3)
-    (counts,) = runs(task, count_rewards, 10_000, 1, keep="weights")["weights"]
-    assert counts.sum() == 10_000
-    assert_allclose(counts, [2500, 0, 2500, 0, 5000], rtol=0.06)
-    with pytest.raises(fastgtd.InputError, match=r"state 0 and action 0 sum to 0\.9"):
-        fastgtd.from_gymnasium(table_env(0.4))
-
-
-@pytest.mark.parametrize("family", ["FrozenLake-v", "CliffWalking-v", "Taxi-v"])
-def test_real_environments_have_the_values_that_their_own_simulators_give(family):
-    env = gymnasium.make(max(name for name in gymnasium.registry if name.startswith(family)))
-    task = fastgtd.from_gymnasium(env, gamma=0.9, target="optimal")
-    random, returns, inner = np.random.default_rng(0), np.zeros(600), env.unwrapped
-    for episode in range(len(returns)):
-        (state, _), weight, ended = inner.reset(seed=episode), 1.0, False
-        while not ended and weight > 1e-5:
-            state, reward, ended, *_ = inner.step(random.choice(task.n_actions, p=task.target[state]))
-            returns[episode] += weight * reward
-            weight *= 0.9
-    exact = task.dynamics.start @ geometry(task).true_values
-    assert abs(returns.mean() - exact) <= 4 * returns.std() / np.sqrt(len(returns)) + 1e-9
+def test_new_transitions_keep_rewards_as_they_were_given():
+    arrival = np.broadcast_to([0, 1], (2, 1, 2))
+    slippery = Task("t", [[[0, 1]], [[1, 0]]], arrival, 0).replace(transitions=[[[0.75, 0.25]], [[0.5, 0.5]]])
+    assert geometry(slippery).true_values.tolist() == [0.25, 0.5]
+    with pytest.raises(fastgtd.InputError, match="Give `rewards` anew"):
+        make_task("boyan").replace(transitions=np.full((12, 1, 12), 1 / 12))
 
 
 def test_ratio_products():
