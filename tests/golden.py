@@ -53,7 +53,9 @@ DENSE = {"name": "random_mdp", "states": 50, "n_features": 41, "feature_values":
 def _sweep(task, name, settings=3, seeds=(0, 1, 5), steps=300, largest=0.02, **parameters):
     values = (10 if name in SWEPT else largest) * np.linspace(1, 0.25, settings)
     algorithm = {"name": name, SWEPT.get(name, "alpha"): values.tolist(), **parameters}
-    return {"steps": steps, "seeds": list(seeds), "task": task, "algorithm": algorithm, "keep": ["weights"]}
+    sweep = {"steps": steps, "seeds": list(seeds), "task": task, "algorithm": algorithm, "keep": ["weights"]}
+    # That release's default mean was rough on these.
+    return sweep | ({"measure_every": 1} if "width" in parameters or task in (SPARSE, DENSE) else {})
 
 
 def _sweeps():

@@ -28,7 +28,7 @@ def lyapunov(
     """Each setting's exponent per step, and its standard error over seeds."""
     recursion = Recursion(program)
     weights, basis = recursion.weights, visible_basis(recursion, geometry(task, policy, None, program.learns))
-    source, schedule = FiniteSource([task], program.learns), Schedule(steps, np.inf, stride=steps, first_stride=steps)
+    source, schedule = FiniteSource([task], program.learns), Schedule(steps, np.inf, stride=steps, grows=True)
     # One layout for any number of settings, so that a search compiles once.
     layout = find_device("cpu").layout(Workload(program, source.profile, schedule, 16, seeds))
     runs = simulate(program, source, ExactEvaluation(source, schedule), columns, np.arange(seeds), layout=layout)

@@ -2,6 +2,7 @@
 
 from pydantic import Field
 
+from fastgtd.evaluation import Spacing
 from fastgtd.store.identity import Claims, Current, Record
 from fastgtd.store.seeds import seeds_of
 
@@ -25,6 +26,7 @@ class Recording(Record):
     """What all the rows of a directory have in common."""
 
     checkpoints: int | None = None
+    checkpoint_spacing: Spacing = "linear"
     errors: list[str]
     keep: list[str] = Field(default_factory=list)
 

@@ -17,6 +17,7 @@ from fastgtd.algorithms.parameters import Value
 from fastgtd.algorithms.registry import Learns
 from fastgtd.digests import digest, digest_rows
 from fastgtd.learning.modifiers import OPTIONS
+from fastgtd.tasks.weighting import is_default
 
 PROTOCOL, RECORDING = "threshold and measure_every", "checkpoints, errors and keep"
 # The fingerprint of a subject that can no longer be made.
@@ -52,6 +53,8 @@ class TaskRecord(Record):
     @cached_property
     def subject(self) -> str:
         values = {name: _as_floats(value) for name, value in self.values.items() if value is not None}
+        if is_default(values.get("weighting")):
+            del values["weighting"]
         return f"task {self.label} | {json.dumps(values, sort_keys=True)} | {self.steps} steps"
 
 
@@ -75,10 +78,17 @@ class Claims(Record):
     rule: RuleRecord
     protocol: str
     recording: str
+    revised: str = ""  # the revisions that affect this rule on this task alone
+
+    @property
+    def pair(self) -> str:
+        """The subject whose fingerprint is `revised`."""
+        return f"{self.rule.label} on {self.task.label} | {digest(self.task.subject, self.rule.subject)}"
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
         named = {each.subject: each.fingerprint for each in (self.task, self.rule)}
+        named |= {self.pair: self.revised} if self.revised else {}
         return {PROTOCOL: self.protocol, RECORDING: self.recording} | named
 
     def config_ids(self, columns: Mapping[str, np.ndarray], count: int) -> list[str]:
@@ -90,7 +100,7 @@ class Claims(Record):
             columns["eta"] = np.where((columns["alpha"] == 0) & np.isfinite(eta), eta, DEFAULTS["eta"])
         if "beta" in columns:
             columns["beta"] = tidied(columns["beta"])
-        start = digest(self.task.subject, self.task.fingerprint, self.protocol, size=16)
+        start = digest(self.task.subject, self.task.fingerprint, self.protocol + self.revised, size=16)
         start += digest(self.rule.label, self.rule.fingerprint, stated(self.rule.switches), size=16)
         # As with switches, a number that is at its default is left out.
         names = sorted(columns)
@@ -139,6 +149,7 @@ class Current(Record):
 
     def holds(self, claims: Claims, draws: Mapping[int, str]) -> bool:
         is_same = all(self.fingerprints.get(subject, each) == each for subject, each in claims.fingerprints.items())
+        is_same &= self.fingerprints.get(claims.pair, claims.revised) == claims.revised
         return is_same and self.holds_task(claims.task, draws)
 
     @classmethod

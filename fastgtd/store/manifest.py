@@ -12,6 +12,7 @@ import numpy as np
 from fastgtd.algorithms.registry import Learns
 from fastgtd.digests import digest
 from fastgtd.errors import InputError
+from fastgtd.evaluation import Spacing
 from fastgtd.store import schema
 from fastgtd.store.headers import Header, Recording
 from fastgtd.store.identity import BUILT_IN, GONE, RECORDING, Current, Record
@@ -33,6 +34,7 @@ class Sweep(Record):
     steps: int
     seeds: dict[str, int] | list[int]
     checkpoints: int | None
+    checkpoint_spacing: Spacing = "linear"
     measure_every: int | None
     threshold: float | None  # None if the manifest was lost and the parts do not say
     keep: list[str]
@@ -42,7 +44,7 @@ class Sweep(Record):
 
     @property
     def recording(self) -> Recording:
-        return Recording(checkpoints=self.checkpoints, errors=self.errors, keep=self.keep)
+        return Recording(**{name: getattr(self, name) for name in Recording.model_fields})
 
 
 class Order(Record):
@@ -58,10 +60,20 @@ class Order(Record):
         return self.model_copy(update={name: _distinct(names, getattr(other, name)) for name, names in self})
 
 
+class Measured(Record):
+    """When a group's runs are looked at, with the defaults filled in."""
+
+    measure_every: int
+    strides_grow: bool  # from 1 up to `measure_every`; if not, the first stride is measured at every step
+    checkpoints: int
+    check_every: int  # for divergence
+
+
 class PlannedGroup(Record):
     task: str
     algorithm: str
     config_ids: str  # with spaces between
+    measured: Measured | None = None
 
 
 class Planned(Record):

@@ -8,7 +8,10 @@ from collections.abc import Callable, Mapping
 
 from fastgtd.algorithms import Rule
 from fastgtd.algorithms.parameters import Value
+from fastgtd.evaluation.schedule import is_large
+from fastgtd.store.identity import RuleRecord
 from fastgtd.tasks import Task
+from fastgtd.theory.geometry import seen_by
 
 # Such as a change to the sampler.
 OF_EVERYTHING: list[str] = []
@@ -21,6 +24,14 @@ OF_RULES: dict[str, Callable[[Rule, Mapping[str, Value]], bool]] = {
         rule.is_builtin and rule.name == "residual_gradient_double" and switches.get("buffer", 0) not in (0, 1)
     ),
 }
+# These are given the task as the rule sees it, and the width of any network.
+OF_PAIRS: dict[str, Callable[[Task, int], bool]] = {"large tasks are measured often enough": is_large}
+
+
+def of_pair(task: Task, rule: RuleRecord) -> str:
+    """The revisions that affect this rule on this task alone."""
+    width = 0 if "width" in rule.own else int(rule.switches.get("width") or 0)
+    return "; ".join(name for name, affects in OF_PAIRS.items() if affects(seen_by(task, rule.learns), width))
 
 
 def revised(meaning: str, rule: Rule, switches: Mapping[str, Value]) -> str:

@@ -1,6 +1,7 @@
 """What a sweep's tasks and rules mean now, for its own rows and for the stored ones that share their names."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 
 from fastgtd.algorithms import Rule
 from fastgtd.algorithms.parameters import Value
@@ -22,7 +23,7 @@ def protocol_fingerprint(spec: Spec) -> str:
 
 
 def recording_fingerprint(spec: Spec) -> str:
-    return digest(spec.checkpoints, spec.errors, spec.keep)
+    return digest(spec.checkpoints, spec.errors, spec.keep, *{spec.checkpoint_spacing} - {"linear"})
 
 
 def task_record(case: TaskCase) -> TaskRecord:
@@ -59,6 +60,7 @@ class Examiner:
         self._rules: dict[str, Rule] = {}
         self._families: dict[str, TaskFamily] = {}
         self._fingerprints: dict[str, str] = {}
+        self._cases: dict[str, TaskCase] = {}
         self._steps: dict[str, set[int]] = {}
 
     def learn(self, cases: Iterable[tuple[TaskCase, TaskRecord]], rules: Iterable[tuple[Rule, RuleRecord]]) -> None:
@@ -70,7 +72,7 @@ class Examiner:
             self._rules[record.label], self._fingerprints[record.subject] = rule, record.fingerprint
 
     def _note(self, task: TaskRecord, case: TaskCase) -> None:
-        self._fingerprints[task.subject] = task.fingerprint
+        self._fingerprints[task.subject], self._cases[task.subject] = task.fingerprint, case
         if isinstance(case.source, TaskFamily) and is_drawn_by_user(case.source):
             self._families.setdefault(task.subject, case.source)
 
@@ -83,6 +85,10 @@ class Examiner:
         for record in (header.claims.rule for header in stored):
             if record.label in self._rules and record.subject not in self._fingerprints:
                 self._trace_again(record)
+        for claims in (header.claims for header in tasks):
+            with suppress(KeyError, InputError):
+                if revised := revisions.of_pair(self._cases[claims.task.subject].prototype, claims.rule):
+                    self._fingerprints[claims.pair] = revised
 
         current = Current(fingerprints=self._fingerprints, steps={k: sorted(v) for k, v in self._steps.items()})
         for task, seeds in ((header.claims.task, header.seeds) for header in tasks):

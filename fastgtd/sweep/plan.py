@@ -14,7 +14,7 @@ from fastgtd.evaluation.schedule import Schedule, schedule_for
 from fastgtd.learning.configure import Algorithm, Setting, is_compiled_in, switches_of
 from fastgtd.learning.modifiers import OPTIONS
 from fastgtd.learning.program import Program
-from fastgtd.store import schema
+from fastgtd.store import revisions, schema
 from fastgtd.store.identity import BUILT_IN, Claims, RuleRecord, TaskRecord, tidied
 from fastgtd.sweep.fingerprints import protocol_fingerprint, recording_fingerprint, rule_fingerprint, task_record
 from fastgtd.sweep.grid import AlgorithmEntry, TaskCase, built_grid
@@ -86,8 +86,8 @@ class Plan:
         groups, recording = [], recording_fingerprint(spec)
         for group in self.groups:
             if rows := [row for row, each in enumerate(group.ids) if each in ids]:
-                old = group.claims
-                claims = Claims(task=old.task, rule=old.rule, protocol=old.protocol, recording=recording)
+                old = {name: getattr(group.claims, name) for name in Claims.model_fields}
+                claims = Claims.model_validate(old | {"recording": recording})
                 groups.append(replace(group.subset(np.array(rows)), keep=spec.keep, claims=claims))
         _check_output(groups, len(spec.seeds))
         return replace(self, spec=spec, groups=groups)
@@ -144,11 +144,8 @@ def _check_fit(case: TaskCase, name: str, variant: Variant, errors: tuple[str, .
         )
     if errors != ("rmsve",) and task.n_features > MOST_DENSE_FEATURES:
         raise InputError(f'The Bellman errors are limited to {MOST_DENSE_FEATURES:,} features. Set errors = ["rmsve"].')
-    if program.behavior and not task.behavior[task.dynamics.reachable].all():
-        raise InputError(
-            f"With `exploration`, errors are still weighted by the behavior of {case.name}, which must then "
-            "give every action some probability."
-        )
+    if program.learns == "optimal_values":
+        task.dynamics.require_coverage_for_control()
     if variant.expected:
         try:
             if task.n_policies > 1:
@@ -172,9 +169,12 @@ def _group(spec: Spec, case: TaskCase, task: TaskRecord, variant: Variant) -> Gr
     errors = spec.errors if program.model.is_linear and program.learns != "optimal_values" else ("rmsve",)
     _check_fit(case, variant.record.label, variant, errors)
     protocol, recording = protocol_fingerprint(spec), recording_fingerprint(spec)
-    claims = Claims(task=task, rule=variant.record, protocol=protocol, recording=recording)
+    revised = revisions.of_pair(case.prototype, variant.record)
+    claims = Claims(task=task, rule=variant.record, protocol=protocol, recording=recording, revised=revised)
     seen, width = seen_by(case.prototype, program.learns), getattr(program.model, "width", 0)
-    schedule = schedule_for(seen, case.steps, spec.threshold, spec.checkpoints, spec.measure_every, width)
+    schedule = schedule_for(
+        seen, case.steps, spec.threshold, spec.checkpoints, spec.measure_every, width, spec.checkpoint_spacing
+    )
     return Group(case, variant, schedule, errors, spec.keep, claims.config_ids(variant.columns, variant.size), claims)
 
 
@@ -230,10 +230,10 @@ def entry_plans(spec: Spec) -> Iterator[Plan]:
         for number, entry in enumerate(algorithms):
             task = seen_by(case.prototype, entry.rule.learns)
             shape = (task.n_features, task.n_actions, task.model)
-            if (number, shape) not in traced:
-                algorithm = Algorithm(entry.rule, *shape, width=_first_width(entry))
-                traced[number, shape] = _outline(entry.name, algorithm), list(_variants(entry, algorithm))
-            outline, variants = traced[number, shape]
+            if (key := (number, shape, task.masks)) not in traced:
+                algorithm = Algorithm(entry.rule, *shape, width=_first_width(entry), masks=task.masks)
+                traced[key] = _outline(entry.name, algorithm), list(_variants(entry, algorithm))
+            outline, variants = traced[key]
             yield Plan(spec, [_group(spec, case, record, each) for each in variants], {entry.name: entry.rule}, outline)
 
 

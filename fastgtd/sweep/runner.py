@@ -16,14 +16,14 @@ from fastgtd.store.commands import group_statuses
 from fastgtd.store.directory import Store
 from fastgtd.store.headers import Context
 from fastgtd.store.identity import Current
-from fastgtd.store.manifest import Manifest, Planned, PlannedGroup, order_of
+from fastgtd.store.manifest import Manifest, Measured, Planned, PlannedGroup, order_of
 from fastgtd.store.parts import Part, without_overlap
 from fastgtd.store.results import Results
 from fastgtd.store.seeds import NONE, Shard, among, edges_of, seeds_of
 from fastgtd.sweep.cluster import Client, dask_client, on_cluster
 from fastgtd.sweep.computing import versions
 from fastgtd.sweep.fingerprints import Examiner
-from fastgtd.sweep.plan import Plan
+from fastgtd.sweep.plan import Group, Plan
 from fastgtd.sweep.units import Unit, missing_units
 from fastgtd.sweep.workers import Keep, on_threads
 
@@ -46,6 +46,18 @@ def _progress_bar(total: int, is_shown: bool) -> Iterator[Callable[[int], None]]
         yield lambda updates: bar.advance(task, updates)
 
 
+def _planned(group: Group) -> PlannedGroup:
+    schedule = group.schedule
+    measured = Measured(
+        measure_every=schedule.stride,
+        strides_grow=schedule.grows,
+        checkpoints=min(schedule.n_checkpoints, schedule.steps),
+        check_every=schedule.check_stride,
+    )
+    ids = " ".join(group.ids)
+    return PlannedGroup(task=group.case.name, algorithm=group.algorithm, config_ids=ids, measured=measured)
+
+
 class Runner:
     """Plans given to one runner count as one sweep: none supersedes another's rows."""
 
@@ -61,7 +73,6 @@ class Runner:
 
     def _manifest(self, plan: Plan) -> Manifest:
         groups = plan.groups
-        planned = [PlannedGroup(task=g.case.name, algorithm=g.algorithm, config_ids=" ".join(g.ids)) for g in groups]
         provenance = {
             "versions": versions(),
             "device": self.device.name,
@@ -75,7 +86,9 @@ class Runner:
             ),
             learns={group.algorithm: group.program.learns for group in groups},
             current=Current(fingerprints=groups[0].claims.fingerprints, outlines=plan.outlines),
-            plan=Planned(seeds=edges_of(plan.spec.seed_array).tolist(), shards=self.shard[1], groups=planned),
+            plan=Planned(
+                seeds=edges_of(plan.spec.seed_array).tolist(), shards=self.shard[1], groups=list(map(_planned, groups))
+            ),
         )
 
     def _contexts(self, plan: Plan, manifest: Manifest) -> list[Context]:

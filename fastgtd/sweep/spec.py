@@ -5,12 +5,13 @@ import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import numpy as np
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from fastgtd.errors import InputError, respelled, spelling, unknown
+from fastgtd.evaluation import Spacing
 from fastgtd.store.manifest import Sweep
 from fastgtd.store.schema import ERRORS, USUAL_ERRORS
 from fastgtd.sweep.axes import plain
@@ -52,6 +53,10 @@ def _among(known: tuple[str, ...], what: str) -> BeforeValidator:
     return BeforeValidator(choose)
 
 
+def _spacing(value: Any) -> str:
+    return spelling(value, get_args(Spacing), "checkpoint_spacing")
+
+
 def _entries(value: Any) -> list[dict[str, Any]]:
     entries = [
         each if isinstance(each, Mapping) else {"name": each}
@@ -83,6 +88,7 @@ class Spec(BaseModel):
     steps: Count
     seeds: Annotated[Any, AfterValidator(_seeds)]
     checkpoints: Annotated[Count, Field(le=1_000_000)] | None = None
+    checkpoint_spacing: Annotated[Spacing, BeforeValidator(_spacing)] = "linear"
     measure_every: Count | None = None
     threshold: Annotated[float, Field(gt=1, le=1e100, allow_inf_nan=False)] = 1e6
     keep: Annotated[tuple[str, ...], _among(KEEPS, "entry of keep")] = ()

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import fastgtd
 from fastgtd.devices import cpu
-from fastgtd.evaluation.schedule import Schedule, events, schedule_for
+from fastgtd.evaluation.schedule import Schedule
 from tests import naive
 from tests.support import LAYOUTS, ONE_RUN, assert_same, python, runs, spec
 
@@ -108,31 +108,6 @@ def test_the_rate_does_not_depend_on_units():
 def test_divergence_rates_on_baird(name, alpha, low, high):
     algorithm = {"name": name, "alpha": alpha} | ({"beta": 0.05} if name == "tdc" else {})
     assert low <= runs(BAIRD, algorithm, 10_000, 3000)["diverged"].mean() <= high
-
-
-def test_the_default_mean_is_close_to_the_mean_over_every_step():
-    default, exact = (
-        runs(BAIRD, TDC, 100_000, 16, **more)["mean_rmspbe"].mean() for more in ({}, {"measure_every": 1})
-    )
-    assert default == pytest.approx(exact, rel=0.01)
-    assert default != exact
-
-
-@given(st.integers(1, 5000), st.integers(1, 300), st.integers(1, 40), st.integers(1, 700))
-def test_measurements_stand_for_every_step_once_however_launches_fall(steps, stride, first_stride, span):
-    schedule = Schedule(steps, n_checkpoints=7, stride=stride, first_stride=first_stride)
-    launches = [events(schedule, start, min(start + span, steps)) for start in range(0, steps, span)]
-    assert sum(each["event_weight"].sum() for each in launches) == steps
-    checkpoints = np.concatenate([each["event_checkpoint"] for each in launches])
-    assert checkpoints[checkpoints >= 0].tolist() == list(range(min(7, steps) + 1))
-
-
-def test_a_large_task_is_watched_less_often_by_its_size_alone():
-    large = fastgtd.make_task("random_mdp", states=3000, n_features=500, active_features=5, seed=0)
-    default, asked = schedule_for(large, 10**5, 1e6, None, None), schedule_for(large, 10**5, 1e6, 500, 1)
-    assert default.check_stride == asked.check_stride > 3000
-    assert default.stride > 1000
-    assert (asked.stride, len(asked.checkpoints)) == (1, 501)
 
 
 def test_kernels_stay_inside_their_arrays(tmp_path):
