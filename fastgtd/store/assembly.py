@@ -80,11 +80,27 @@ def _settings(parts: Sequence[Part], order: Order) -> pa.Table:
     def rank(name: str) -> pa.Array:
         if name in ("task", "algorithm"):
             return compute.index_in(table[name], pa.array(getattr(order, name), pa.string()))
-        return pa.array(map(str, table[name].to_pylist())) if pa.types.is_list(table[name].type) else table[name]
+        return _comparable(table[name])
 
     by = ["task", "algorithm", *parameters, "steps", "config_id"]
     ranks = pa.table({name: rank(name) for name in by})
     return table.take(compute.sort_indices(ranks, [(name, "ascending") for name in by])).combine_chunks()
+
+
+def _comparable(column: pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """Arrow neither sorts nor compares lists."""
+    return pa.array(map(str, column.to_pylist())) if pa.types.is_list(column.type) else column
+
+
+def _shared(column: pa.ChunkedArray, groups: list[np.ndarray]) -> pa.ChunkedArray:
+    """For each group of rows, the value that they all have, or null."""
+    if not groups:
+        return column
+    rows, starts = np.concatenate(groups), _starts(np.array([len(each) for each in groups]))[:-1]
+    values = _comparable(column)
+    codes = np.asarray(compute.index_in(values, values.unique()))[rows]
+    differs = np.minimum.reduceat(codes, starts) != np.maximum.reduceat(codes, starts)
+    return column.take(pa.array(rows[starts], mask=differs))
 
 
 class Assembly:
@@ -96,7 +112,8 @@ class Assembly:
         self.settings = _settings(parts, order)
         self._timings = [part.header.timing.model_dump() for part in parts]
         row_of = {config_id: row for row, config_id in enumerate(self.settings["config_id"].to_pylist())}
-        rows = [np.array([row_of[part.ids[index]] for index in part.used]) for part in parts]
+        self._rows_of_parts = [np.array([row_of[each] for each in part.ids]) for part in parts]
+        rows = [every[part.used] for part, every in zip(parts, self._rows_of_parts)]
 
         self.n_runs, n_points = np.zeros(len(row_of), np.int64), np.zeros(len(row_of), np.int64)
         self._widths: dict[str, np.ndarray] = {}
@@ -276,7 +293,12 @@ class Assembly:
             yield self._keyed(setting, columns, schema.CURVE_COLUMNS)
 
     def timings(self) -> Iterator[pa.Table]:
-        yield pa.Table.from_pylist(self._timings, pa.schema(schema.TIMING_COLUMNS))
+        table = pa.Table.from_pylist(self._timings, pa.schema(schema.TIMING_COLUMNS))
+        parameters = self.settings.drop_columns(list(schema.IDENTITY))
+        names = schema.timing_names(parameters.column_names)
+        for place, (name, column) in enumerate(zip(names, parameters.columns), table.column_names.index("runs")):
+            table = table.add_column(place, name, _shared(column, self._rows_of_parts))
+        yield table
 
     def slices(self, table: str) -> Iterator[pa.Table]:
         return getattr(self, table)()

@@ -1,6 +1,7 @@
-"""The columns of the four tables. Each table but `timings` starts with the keys of its setting."""
+"""The columns of the four tables. Each starts with the keys of its setting, or in `timings` a unit's common keys."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,16 @@ MEASURED = {name for name, kind in (RUN_COLUMNS | SUMMARY_COLUMNS | CURVE_COLUMN
     "seed"
 }
 RESERVED = {*IDENTITY, "steps", "learns", *RUN_COLUMNS, *SUMMARY_COLUMNS, *CURVE_COLUMNS}
+
+
+def timing_names(parameters: Sequence[str]) -> list[str]:
+    """Their columns in `timings`. A parameter may be called `runs` or `device`, and then gives way."""
+    names: list[str] = []
+    for name in parameters:
+        if name in TIMING_COLUMNS:
+            name = next(each for n in count(1) if (each := "parameter_" * n + name) not in parameters)
+        names.append(name)
+    return names
 
 
 def typed(columns: Mapping[str, Any], types: Mapping[str, pa.DataType]) -> dict[str, pa.Array]:

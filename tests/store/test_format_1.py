@@ -32,7 +32,9 @@ def test_it_opens_whole_and_is_not_touched(stored, removed, tmp_path):
     copy = shutil.copytree(stored, tmp_path / "alone", ignore=shutil.ignore_patterns(removed))
     files = {path: path.read_bytes() for path in copy.rglob("*.*")}
     for name in schema.TABLES:
-        assert_same(getattr(fastgtd.load(copy), name), pd.read_parquet(stored / f"{name}.parquet"))
+        ours, theirs = getattr(fastgtd.load(copy), name), pd.read_parquet(stored / f"{name}.parquet")
+        # Timings that are made again from the parts gain their parameters.
+        assert_same(ours[theirs.columns] if name == "timings" else ours, theirs)
     assert files == {path: path.read_bytes() for path in copy.rglob("*.*")}
 
 
