@@ -1,0 +1,1 @@
+"""Time a sweep, and decide whether it has become slower."""
