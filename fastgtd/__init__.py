@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fastgtd.analysis.statistics import compare as compare
     from fastgtd.analysis.statistics import tolerance_band as tolerance_band
     from fastgtd.analysis.tuning import tune as tune
+    from fastgtd.benchmarking.timing import benchmark as benchmark
     from fastgtd.catalog import list_algorithms as list_algorithms
     from fastgtd.catalog import list_studies as list_studies
     from fastgtd.catalog import list_tasks as list_tasks
@@ -47,6 +48,7 @@ _HOMES = {
     "analysis.report": ["report"],
     "analysis.statistics": ["best", "compare", "tolerance_band"],
     "analysis.tuning": ["tune"],
+    "benchmarking.timing": ["benchmark"],
     "catalog": ["list_algorithms", "list_studies", "list_tasks"],
     "errors": ["InputError"],
     "replaying": ["replay"],

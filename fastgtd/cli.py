@@ -160,6 +160,29 @@ def merge(
         say(f"The seeds overlap, so the mean curves leave out {lacking:,} runs. To add them, run the sweep into {out}.")
 
 
+@app.command()
+def bench(
+    sweep: Sweep,
+    out: Annotated[Path | None, typer.Option(help="Save the timings in this Parquet file.")] = None,
+    against: Annotated[Path | None, typer.Option(help="Compare with the timings that --out saved here.")] = None,
+    workers: Annotated[int, typer.Option(help="Threads to use, with a core for each.")] = 1,
+    device: Device = "cpu",
+    seconds: Annotated[float | None, typer.Option(help="Of a round. By default 0.1, or 0.5 with more workers.")] = None,
+) -> None:
+    """Time a sweep. With --against, name what got slower and exit with status 1."""
+    from fastgtd.benchmarking.printing import print_benchmarks
+    from fastgtd.benchmarking.verdicts import FAILING
+
+    with _interruptible("Nothing was saved."):
+        table = fastgtd.benchmark(sweep, out, workers, device, against=against, seconds=seconds, progress=True)
+    print_benchmarks(table)
+    if out:
+        kept = f"{out} is left as it was. To replace it, run this without --against."
+        say(f"The timings are in {out}." if table.attrs["is_written"] else kept)
+    if against and table["verdict"].isin(FAILING).any():
+        raise typer.Exit(1)
+
+
 def _assignments(pairs: list[str]) -> dict[str, Any]:
     values = {}
     for pair in pairs:

@@ -1,0 +1,33 @@
+"""A table of benchmarks, for the terminal."""
+
+import pandas as pd
+
+from fastgtd.benchmarking.benchmarks import Size
+from fastgtd.benchmarking.verdicts import SLOWER, conclusion
+from fastgtd.terminal import print_table, say
+
+
+def _timed_on(row: pd.Series) -> str:
+    sizes = ((int(row[axis]), axis) for axis in Size._fields if axis != "tasks" or row[axis] > 1)
+    shape = " x ".join(f"{count:,} {axis.removesuffix('s' * (count == 1))}" for count, axis in sizes)
+    return f"all: {shape}" if row["share"] == 1 else f"1 part in {1 / row['share']:,.0f}: {shape}"
+
+
+def print_benchmarks(table: pd.DataFrame) -> None:
+    by_name = table.groupby("benchmark", sort=False)
+    rows = by_name.first().assign(**by_name[["seconds", "updates_per_second"]].median())
+    print_table(
+        {
+            "benchmark": name,
+            "timed on": _timed_on(row) if row["seconds"] > 0 else None,
+            "seconds": row["seconds"],
+            "million updates/s": row["updates_per_second"] / 1e6,
+            "verdict": row.get("verdict"),
+            "reason": row.get("reason"),
+        }
+        for name, row in rows.iterrows()
+    )
+    if "verdict" in rows:
+        if not 1 / SLOWER < (drift := rows["drift"].iloc[0]) < SLOWER:
+            say(f"A fixed job takes {drift:.2f} times as long as it did for the baseline. The ratios allow for that.")
+        say(conclusion(rows["verdict"].to_dict()))
