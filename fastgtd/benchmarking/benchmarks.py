@@ -62,7 +62,8 @@ def _shortened(schedule: Schedule, steps: int) -> Schedule:
         return schedule
     share = steps / schedule.steps
     checkpoints = math.ceil(min(schedule.n_checkpoints, schedule.steps) * share)
-    return replace(schedule, steps=steps, n_checkpoints=checkpoints, first_stride=round(schedule.first_stride / share))
+    first_stride = min(round(schedule.first_stride / share), steps)
+    return replace(schedule, steps=steps, n_checkpoints=checkpoints, first_stride=first_stride)
 
 
 def _without_code(case: TaskCase, seeds: Sequence[int]) -> TaskCase:
@@ -98,7 +99,8 @@ class Benchmark:
     def sizes(self) -> Iterator[Size]:
         """From the whole down to one step of one run, each about half of the one before."""
         yield (size := self.whole)
-        for floor in FLOORS:
+        # Tasks go first, since each has a cost of its own that fewer seeds or steps would exaggerate.
+        for floor in (size._replace(tasks=FLOORS[0].tasks), *FLOORS):
             while (excess := np.divide(size, floor)).max() > 1:
                 axis = int(excess.argmax())
                 yield (size := size._replace(**{Size._fields[axis]: max(-(-size[axis] // 2), floor[axis])}))

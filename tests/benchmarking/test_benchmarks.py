@@ -61,6 +61,11 @@ def test_a_sample_spreads_over_the_grid_and_measures_as_often():
     assert measurements(group.schedule) == pytest.approx(measurements(whole.tasks[0][0].schedule))
 
 
+def test_values_of_a_task_are_cut_before_anything_else():
+    (whole,) = of({"name": "baird", "gamma": np.linspace(0.5, 0.9, 16)}, TD, steps=10**6, seeds=1000)
+    assert list(whole.sizes())[1] == Size(8, 2, 1000, 10**6)
+
+
 def test_a_sample_travels_without_the_users_code():
     def drawn(seed):
         return fastgtd.make_task("random_mdp", seed=seed)
