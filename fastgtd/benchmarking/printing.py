@@ -10,7 +10,7 @@ from fastgtd.terminal import print_table, say
 def _timed_on(row: pd.Series) -> str:
     sizes = ((int(row[axis]), axis) for axis in Size._fields if axis != "tasks" or row[axis] > 1)
     shape = " x ".join(f"{count:,} {axis.removesuffix('s' * (count == 1))}" for count, axis in sizes)
-    return f"all: {shape}" if row["share"] == 1 else f"1 part in {1 / row['share']:,.0f}: {shape}"
+    return f"{shape} ({100 * row['share']:.3g}%)"
 
 
 def print_benchmarks(table: pd.DataFrame) -> None:

@@ -13,6 +13,7 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from fastgtd.benchmarking.benchmarks import Size
+from fastgtd.benchmarking.verdicts import FEWEST_ROUNDS
 from fastgtd.errors import InputError
 
 COLUMNS = {
@@ -59,9 +60,11 @@ def read_baseline(source: TableLike) -> pd.DataFrame:
         raise InputError(f"{name} is not a table of benchmarks. Give one that `fastgtd bench --out` wrote.")
     # A benchmark that was missing has a row without a time.
     table = table[table["seconds"].notna()].reset_index(drop=True)
-    numbers = table[["seconds", "yardstick_seconds", *Size._fields]].apply(pd.to_numeric, errors="coerce").astype(float)
-    if table.empty or not (np.isfinite(numbers) & (numbers > 0)).all(axis=None):
-        raise InputError(f"{name} has no usable times. Make it again with `fastgtd bench --out`.")
+    needed = ["seconds", "yardstick_seconds", "updates", *Size._fields]
+    numbers = table.select_dtypes("number").reindex(columns=needed).astype(float)
+    is_sound = (np.isfinite(numbers) & (numbers > 0)).all(axis=None)
+    if table.empty or not is_sound or table["benchmark"].value_counts().min() < FEWEST_ROUNDS:
+        raise InputError(f"{name} has too few usable times. Make it again with `fastgtd bench --out`.")
     if table.groupby("benchmark")[["work", *Size._fields]].nunique().gt(1).any(axis=None):
         raise InputError(f"{name} mixes different samples of one benchmark. Give the table of a single command.")
     return table

@@ -156,7 +156,7 @@ def benchmark(
     A round takes about `seconds`: a large benchmark is timed on a sample, and a small one is repeated.
     `against` is an earlier table or its file. Each row then has its benchmark's `verdict` and `ratio`.
     """
-    if seconds is not None and (type(seconds) not in (int, float) or not 0 < seconds <= MOST_SECONDS):
+    if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds <= MOST_SECONDS):
         raise InputError(f"seconds = {seconds!r} must be a number above 0 and up to {MOST_SECONDS:,}, such as 0.5.")
     spec, baseline = read_spec(sweep), None if against is None else tables.read_baseline(against)
     setup = _setup(workers, device)
