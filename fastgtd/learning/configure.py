@@ -14,6 +14,7 @@ from fastgtd.algorithms.registry import Rule
 from fastgtd.algorithms.step import Scalar
 from fastgtd.digests import digest
 from fastgtd.errors import InputError, respelled
+from fastgtd.ir.nodes import Node
 from fastgtd.learning.availability import require_heeding
 from fastgtd.learning.learner import DIRECTIONS, Learner
 from fastgtd.learning.modifiers import MODIFIERS, OPTIONS, Traits
@@ -50,6 +51,8 @@ class Algorithm:
     width: int = 0
     # Whether some of the task's actions may not be available.
     masks: bool = False
+    # Whether all of the rule's state is wanted at the end, and not only what its weights depend on.
+    keeps_state: bool = False
 
     @cached_property
     def _defaults(self) -> Setting:
@@ -152,6 +155,11 @@ class Algorithm:
             require_heeding(self.rule, as_numpy(setting), self.task_model, self.n_features, self.n_actions)
         return program
 
+    def successors(self, setting: Mapping[str, Value], names: Iterable[str]) -> dict[str, Node]:
+        """What one step makes of variables that the program leaves out."""
+        trace = self._trace(switches_of(setting), setting, self.task_model)
+        return {name: trace.successor(name) for name in names}
+
     def _trace(self, switches: Mapping[str, Value], names: Iterable[str], model: Model) -> Trace:
         n_actions = 1 if self.rule.learns == "state_values" else self.n_actions
         transitions = TracedTransitions(self.n_features, n_actions, self.truncates, self.masks and n_actions > 1)
@@ -185,7 +193,7 @@ _parameters = lru_cache(maxsize=256)(Algorithm._accepted)
 
 @lru_cache(maxsize=64)
 def _program(algorithm: Algorithm, switches: tuple[tuple[str, Value], ...], given: tuple[str, ...]) -> Program:
-    return algorithm._trace(dict(switches), given, algorithm.task_model).program()
+    return algorithm._trace(dict(switches), given, algorithm.task_model).program(algorithm.keeps_state)
 
 
 def _why_not(option: str) -> str:

@@ -14,7 +14,7 @@ from fastgtd.algorithms.step import Scalar, Vector
 from fastgtd.digests import digest
 from fastgtd.errors import InputError
 from fastgtd.ir.bounds import MODERATE, Bounds
-from fastgtd.ir.facts import feeding
+from fastgtd.ir.facts import feeding, is_state
 from fastgtd.ir.leaves import (
     ActionDraw,
     Available,
@@ -28,7 +28,7 @@ from fastgtd.ir.leaves import (
     Time,
 )
 from fastgtd.ir.nodes import ZERO, Kind, Node, Shape, leaf, ordered, verify
-from fastgtd.ir.update import Optimized, Update, observed
+from fastgtd.ir.update import Assignment, Optimized, Update, observed
 from fastgtd.learning.draws import rule_draw
 from fastgtd.learning.learner import Learner
 from fastgtd.learning.modifiers import Variable
@@ -214,20 +214,50 @@ class Trace:
         # Apart, so that the behavior's comparisons leave the estimates free to be regrouped.
         return observed(roots[:2]) + observed(roots[2:])
 
-    def program(self) -> Program:
+    @property
+    def _nonnegative(self) -> list[Node]:
+        names = (name for name, each in self.learner.variables.items() if self._starts_nonnegative(each))
+        return [each for name in names for each in self._leaves(name)]
+
+    def _alone(self, name: str) -> Update:
+        """Optimised for one variable, since an overflow in it is no divergence and excuses no shortcut elsewhere."""
+        return Optimized(self.successors, self._leaves(name), self._nonnegative).update
+
+    def successor(self, name: str) -> Node:
+        """Of a variable of a linear learner, at its cheapest."""
+        (found,) = self._alone(name).successors(self._leaves(name)).values()
+        return found
+
+    def _with_records(self, optimized: Optimized) -> tuple[Update, set[Node]]:
+        """The update and its variables, with those that the rule reads though its weights do not depend on them.
+
+        State that nothing reads is still left out, since the last step alone decides it.
+        """
+        rule, needed, variables = self.learner.rule, set(optimized.variables), set(optimized.variables)
+        records: dict[Node, Assignment] = {}
+        for name in (*rule.scalars, *rule.vectors, *rule.matrices):
+            if needed.isdisjoint(self._leaves(name)):
+                alone = self._alone(name)
+                read = set(filter(is_state, ordered(alone.roots)))
+                records |= {each.target: each for each in alone.assignments if each.target in read - needed}
+                variables |= read
+        is_local = optimized.update.is_local and not any(each.is_array for each in records)
+        return Update((*optimized.update.assignments, *records.values()), is_local), variables
+
+    def program(self, keeps_state: bool = False) -> Program:
         learner, setup = self.learner, self.learner.setup
         wanted = list(dict.fromkeys([*self._leaves("w"), *self._leaves(setup.reported)]))
         wanted += self._leaves("h") if self.after["h"].origin != self.before["h"].origin else ()
-        from_zero_up = [name for name, each in learner.variables.items() if self._starts_nonnegative(each)]
-        optimized = Optimized(self.successors, wanted, [each for name in from_zero_up for each in self._leaves(name)])
-        idle = None if setup.behavior else self._idle(optimized)
+        optimized = Optimized(self.successors, wanted, self._nonnegative)
+        update, variables = self._with_records(optimized) if keeps_state else (optimized.update, {*optimized.variables})
+        idle = None if setup.behavior or keeps_state else self._idle(optimized)
         estimate, reported_estimate, *behavior = observations = self._observations()
-        nodes = tuple(ordered([*optimized.update.roots, *observations, *(idle.roots if idle else ())]))
+        nodes = tuple(ordered([*update.roots, *observations, *(idle.roots if idle else ())]))
         verify(nodes)
-        kept = [name for name in learner.variables if set(self._leaves(name)) & set(optimized.variables)]
+        kept = [name for name in learner.variables if set(self._leaves(name)) & variables]
         return Program(
             nodes=nodes,
-            update=optimized.update,
+            update=update,
             idle_update=idle,
             estimate=estimate,
             reported_estimate=reported_estimate,
