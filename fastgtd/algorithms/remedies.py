@@ -35,7 +35,9 @@ def wis_td(
     x, rho, carry = step.x, step.rho, step.previous.gamma * lam
     n = usage_step_sizes(step, state, lam, forgetting) * x
     value, next_value = step.value(state.w), step.next_value(state.w)
-    p = np.where(step.t == 0, value, state.prediction)
+    # In a log, the last episode's final x′ need not be this one's first x.
+    is_first = step.previous.gamma == 0 if step.transitions.truncates else step.t == 0
+    p = np.where(is_first, value, state.prediction)
     z = state.z = rho * n + carry * rho * (state.z - rho * (x @ state.z) * n)
     m = state.m - rho * (state.m @ x) * n
     state.w += (step.reward + step.gamma * next_value - p) * z + rho * (p - value) * n + (rho - 1) * carry * m
