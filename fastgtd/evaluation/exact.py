@@ -63,20 +63,6 @@ class ProbeMonitor:
 
 
 @dataclass(frozen=True)
-class Unwatched:
-    """No check comes before the end, so an overflow shows in the state as it would in NumPy."""
-
-    steps: int
-
-    @property
-    def schedule(self) -> Schedule:
-        return Schedule(self.steps, threshold=np.inf, check_stride=1 << 62)
-
-    def tables(self, program: Program, layout: Layout) -> EvaluationTables:
-        return EvaluationTables(ProbeMonitor(), ProbeMonitor.pack.write({"probes_per_task": [0]}), np.zeros(1))
-
-
-@dataclass(frozen=True)
 class ExactEvaluation:
     source: FiniteSource
     schedule: Schedule

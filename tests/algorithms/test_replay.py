@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 import fastgtd
 from fastgtd.algorithms import RULES
 from fastgtd.engine import simulate
-from fastgtd.evaluation.exact import Unwatched
+from fastgtd.evaluation.logged import LogEvaluation
 from fastgtd.experience.log import LogSource
 from fastgtd.learning.configure import Algorithm
 from fastgtd.tasks.logs import read_log
@@ -56,8 +56,9 @@ def test_lanes_match_public_implementations(name, layout):
         # With no zero compiled in, one kernel serves every case of a rule.
         program = algorithm.program({key: value or 0.5 for key, value in values.items()})
         settings, start = {k: np.full(3, v) for k, v in values.items()}, {"w": np.array(stream["w0"])}
+        evaluation = LogEvaluation(log, start["w"])
         runs = simulate(
-            program, LogSource(log), Unwatched(60), settings, np.arange(2), layout=LAYOUTS[layout], initial=start
+            program, LogSource(log), evaluation, settings, np.arange(2), layout=LAYOUTS[layout], initial=start
         )
         runs.finish()
         assert_case(case, runs.variable("w")[-1], case["h"] and runs.variable("h")[-1])

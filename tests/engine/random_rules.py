@@ -11,7 +11,8 @@ import numpy as np
 
 import fastgtd
 from fastgtd.engine import simulate
-from fastgtd.evaluation.exact import EvaluationTables, ProbeMonitor, Unwatched
+from fastgtd.evaluation.exact import EvaluationTables, ProbeMonitor
+from fastgtd.evaluation.schedule import Schedule
 from fastgtd.experience.finite import FiniteSource
 from fastgtd.ir import leaves
 from fastgtd.ir.interpret import interpret
@@ -176,7 +177,10 @@ class Silent(ProbeMonitor):
         return block.code.value(False)
 
 
-class Unchecked(Unwatched):
+class Unchecked:
+    def __init__(self, steps):
+        self.schedule = Schedule(steps)
+
     def tables(self, program, layout):
         return EvaluationTables(Silent(), Silent.pack.write({}), np.zeros(1))
 

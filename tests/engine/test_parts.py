@@ -11,7 +11,7 @@ from fastgtd.algorithms import RULES
 from fastgtd.algorithms.models import Linear
 from fastgtd.codegen.layout import Layout, Place
 from fastgtd.engine import simulate
-from fastgtd.evaluation.exact import Unwatched
+from fastgtd.evaluation.logged import LogEvaluation
 from fastgtd.experience import finite
 from fastgtd.experience.log import LogSampler, LogSource
 from fastgtd.ir import operations as ops
@@ -72,8 +72,9 @@ class EvenRows(LogSource):
 def test_a_new_source_runs_in_every_layout(layout):
     program = Algorithm(RULES["td"], 6).program({"alpha": 1.0, "lam": 0.0})
     source, settings = EvenRows(read_log(LOG | {"reward": [1, 2, 3, 4]})), {"alpha": np.array([1, 0.5])}
-    simulation = simulate(program, source, Unwatched(2), settings, np.arange(1), layout=LAYOUTS[layout])
-    simulation.finish()
+    evaluation = LogEvaluation(source.log, np.zeros(6))
+    simulation = simulate(program, source, evaluation, settings, np.arange(1), layout=LAYOUTS[layout])
+    simulation.advance(2)
     assert simulation.variable("w").tolist() == [[0, 2, 0, 0, 4, 0], [0, 1, 0, 0, 2, 0]]
 
 
