@@ -15,6 +15,7 @@ LAYOUTS = {
     "settings": Layout(Place.BLOCK, Place.LANE, 8),
     "few_settings": Layout(Place.LOOP, Place.LANE, 4),
     "seeds": Layout(Place.LANE, Place.LOOP, 4),
+    "seeds_together": Layout(Place.LANE, Place.LOOP, 8, samples_together=True),
     "runs": Layout(Place.LOOP, Place.LOOP, feature=Place.LANE),
     "thread": Layout(Place.THREAD, Place.THREAD),
 }

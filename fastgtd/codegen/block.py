@@ -51,9 +51,9 @@ JOB = Pack(
 
 
 class Stream:
-    """One seed's trajectory. `KernelPlan.word` lists what it holds."""
+    """One seed's trajectory, or with `Cells` one in each lane. `KernelPlan.word` lists what it holds."""
 
-    def __init__(self, plan: KernelPlan, words: Memory) -> None:
+    def __init__(self, plan: KernelPlan, words: Memory | Cells) -> None:
         self._plan, self.words = plan, words
 
     def __getitem__(self, name: str) -> Value:
@@ -62,7 +62,7 @@ class Stream:
     def __setitem__(self, name: str, value: Value) -> None:
         self.words[self._plan.word[name]] = value
 
-    def _ring(self, name: str, step: Value) -> Memory:
+    def _ring(self, name: str, step: Value) -> Memory | Cells:
         return self.words.at(self._plan.word[name]).at(step & (self._plan.ring - 1) if self._plan.ring > 1 else 0)
 
     def recall(self, step: Value) -> Drawn:
@@ -84,7 +84,7 @@ class Stream:
             self["second"], self["second_chance"].reinterpreted() if "second_chance" in self._plan.word else None
         )
 
-    def measured(self, policy: Index) -> Memory:
+    def measured(self, policy: Index) -> Memory | Cells:
         return self.words.at(self._plan.word["measured"]).at(policy)
 
 
@@ -130,15 +130,23 @@ class Block:
     def fed_by(self, sampler: Index) -> Iterator[Index]:
         return self.chunks() if self.layout.seed is Place.BLOCK else iter([sampler])
 
-    def stream(self, chunk: Index, lane: Index = 0) -> Stream:
-        plan = self.plan
+    def _stream_words(self, chunk: Index, lane: Index) -> tuple[Memory, int]:
+        """Where a lane's stream starts, and how far apart its words are."""
+        plan, lanes = self.plan, self.layout.lanes
         if self.layout.seed is Place.BLOCK or plan.in_registers:
-            return Stream(plan, self._stream)
-        first = self._slots.at(chunk * plan.chunk_words).at(plan.n_slots * self.layout.lanes).cast(INT)
-        return Stream(plan, first.at(lane * plan.stream_words) if self.layout.seed is Place.LANE else first)
+            return self._stream, 1
+        first = self._slots.at(chunk * plan.chunk_words).at(plan.n_slots * lanes).cast(INT)
+        if plan.sampler.shape.lane_rows:
+            return first.at(lane), lanes
+        return first.at(lane * plan.stream_words) if self.layout.seed is Place.LANE else first, 1
+
+    def stream(self, chunk: Index, lane: int = 0) -> Stream:
+        words, lanes = self._stream_words(chunk, lane)
+        return Stream(self.plan, Cells(words, lanes) if lanes > 1 else words)
 
     def streams(self, chunk: Index) -> list[Stream]:
-        return [self.stream(chunk, lane) for lane in range(self.layout.streams_per_chunk)]
+        count = 1 if self.plan.sampler.shape.lane_rows else self.layout.streams_per_chunk
+        return [self.stream(chunk, lane) for lane in range(count)]
 
     def tasks(self, chunk: Index) -> list[Index]:
         """Which of the tasks that seeds draw each stream of `chunk` is on; just [0] if there is only one."""
@@ -193,13 +201,12 @@ class Block:
     def _copy(self, position: Index, run: Value, inward: bool) -> None:
         plan, lanes = self.plan, self.layout.lanes
         stored = self.arrays.state.at(run * plan.run_words)
-        for outer, inner, count, stride in (
-            (stored, self._lane(position), plan.n_slots, lanes),
+        for outer, count, inner, stride in (
+            (stored, plan.n_slots, self._lane(position), lanes),
             (
                 stored.at(plan.n_slots).cast(INT),
-                self.stream(position // lanes, position % lanes).words,
                 plan.stream_words,
-                1,
+                *self._stream_words(position // lanes, position % lanes),
             ),
         ):
             for index in self.code.loop(count, unroll=512 * plan.in_registers):

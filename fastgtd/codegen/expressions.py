@@ -354,8 +354,7 @@ class Expressions:
                 return self.code.counting(position, width)
         if node in self.transitions.views:
             return self.transitions.views[node].load(position, width)
-        dense, starts = self.transitions.tables["dense"], self._row_starts[node]
-        return dense.at(starts[0]).load(position, width) if len(starts) == 1 else dense.gather(starts, position)
+        return self.transitions.elements(self._row_starts[node], position, width)
 
     def _scalar(self, node: Node) -> Value:
         match node.value:

@@ -22,12 +22,16 @@ class Layout:
     feature: Place = Place.LOOP
     # Parameters with one value for all runs. What follows from them alone, such as a schedule, is computed once.
     shared: tuple[str, ...] = ()
+    # Seeds in lanes also draw their transitions as vectors, where the source can.
+    samples_together: bool = False
 
     def __post_init__(self) -> None:
         in_lanes = [self.seed, self.setting, self.feature].count(Place.LANE)
         has_runs_in_lanes = Place.LANE in (self.seed, self.setting)
         if in_lanes > 1 or has_runs_in_lanes != (self.lanes > 1) or self.setting is Place.BLOCK:
             raise ValueError(f"{self} does not put one axis in its lanes")
+        if self.samples_together and self.seed is not Place.LANE:
+            raise ValueError(f"{self} has no seeds side by side to sample together")
 
     @property
     def per_thread(self) -> bool:

@@ -21,15 +21,17 @@ ELEMENTS = Arrays(INT, INT, INT, FLOAT, FLOAT, FLOAT, FLOAT)
 SIGNATURE = f"void({', '.join('i8[::1]' if each == INT else 'f8[::1]' for each in ELEMENTS)}, i8)"
 
 
-def block_function(plan: KernelPlan, functions: Mapping[str, str] | None = None) -> Callable[..., None]:
-    """`advance(*arrays, block)`, for a Numba kernel to call. See `Code` for `functions`."""
+def block_function(
+    plan: KernelPlan, functions: Mapping[str, str] | None = None, permutes: bool = False
+) -> Callable[..., None]:
+    """`advance(*arrays, block)`, for a Numba kernel to call. See `Code` for the options."""
 
     def write(context: Any, builder: ir.IRBuilder, signature: Any, args: Sequence[ir.Value]) -> ir.Value:
         overrun = builder.append_basic_block() if config.BOUNDSCHECK else None
         if overrun:
             with builder.goto_block(overrun):
                 context.call_conv.return_user_exc(builder, IndexError, ("a kernel reached outside an array",))
-        code = Code(builder, overrun, functions or {})
+        code = Code(builder, overrun, functions or {}, permutes)
         arrays = (context.make_array(kind)(context, builder, value) for kind, value in zip(signature.args, args))
         memories = (Memory(code, a.data, element, length=Value(code, a.nitems)) for element, a in zip(ELEMENTS, arrays))
         with code.flushing_subnormals():
@@ -85,9 +87,13 @@ def take_step(block: Block, t: Value) -> None:
     if block.plan.defers:
         _step_deferring(block, t)
         return
-    for chunk in block.samplers():
+    # Vector draws fill the gaps between the multiply-adds, whereas scalar ones overlap best with each other.
+    is_fused = bool(block.plan.sampler.shape.lane_rows)
+    for chunk in () if is_fused else block.samplers():
         draw_step(block, chunk, t)
     for chunk in block.samplers():
+        if is_fused:
+            draw_step(block, chunk, t)
         for policy in block.code.loop(block.plan.sampler.shape.policies):
             _learn_from(block, chunk, policy, t)
 

@@ -19,6 +19,7 @@ Tables = Mapping[str, Memory]
 FEATURE_TABLES = {
     "rows_per_task": "i8",
     "dense": "f8",  # [feature row, feature]
+    "columns": "f8",  # [feature, feature row], where a transition has a number in each lane
     "entries": "f8",  # sparse feature rows: the values, and then their positions in 32 bits
     "target": "f8",  # [feature row, policy]: the target's probability of the row's action
     "available": "f8",  # [feature row]: 1 if the row's action is, else 0
@@ -35,6 +36,7 @@ class SourceShape:
     per_seed: bool = False  # each seed has a task of its own
     rests: bool = False  # some transitions are not to be learned from
     idles: bool = False  # enough transitions have ρ = 0 to be worth telling apart
+    lane_rows: int = 0  # where a transition has a number in each lane: how many rows of features there are room for
 
 
 class Sampler(Hashable, Protocol):

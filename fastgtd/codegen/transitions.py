@@ -7,6 +7,7 @@ from fastgtd.codegen.plan import KernelPlan
 from fastgtd.codegen.protocols import Tables
 from fastgtd.ir.assembler import INT32, Index, Memory, Value
 from fastgtd.ir.leaves import Available, Features, Field, Lag, NextTarget, Side
+from fastgtd.ir.lookups import lookup
 from fastgtd.ir.nodes import Node
 
 MOST_UNROLLED_ENTRIES = 16
@@ -49,16 +50,29 @@ class Transitions:
             return b if field.name == "b" else (b > 0).where(self.field(Field("pi", field.lag)) / b, 0)
         return self.plan.sampler.field(self.tables, [each.transition for each in drawn], field.name, self.policy)
 
+    def _of_rows(self, table: Memory, rows: Sequence[Value], stride: int = 1) -> Value:
+        if rows[0].width > 1:
+            return lookup(table, rows[0], self.source.lane_rows)
+        return self.code.packed([table[row * stride] for row in rows])
+
     def next_target(self, leaf: NextTarget) -> Value:
         rows = self.rows("next", leaf.lag, leaf.action)
-        return self.code.packed([self.tables["target"][row * self.source.policies + self.policy] for row in rows])
+        return self._of_rows(self.tables["target"].at(self.policy), rows, self.source.policies)
 
     def available(self, leaf: Available) -> Value:
-        return self.code.packed([self.tables["available"][row] for row in self.rows(leaf.side, leaf.lag, leaf.action)])
+        return self._of_rows(self.tables["available"], self.rows(leaf.side, leaf.lag, leaf.action))
 
     def row_starts(self, features: Features) -> list[Value]:
-        """In the dense table."""
-        return [row * self.plan.feature_stride for row in self.rows(features.side, features.lag, features.action)]
+        """In the dense table; or where there is a row in each lane, in each of its columns."""
+        rows = self.rows(features.side, features.lag, features.action)
+        return rows if rows[0].width > 1 else [row * self.plan.feature_stride for row in rows]
+
+    def elements(self, starts: Sequence[Value], position: Index, width: int) -> Value:
+        """Of the dense rows with those `row_starts`."""
+        if starts[0].width > 1:
+            return self._of_rows(self.tables["columns"].at(position * self.source.lane_rows), starts)
+        dense = self.tables["dense"]
+        return dense.at(starts[0]).load(position, width) if len(starts) == 1 else dense.gather(starts, position)
 
     def active_features(self, node: Node, unroll: int = MOST_UNROLLED_ENTRIES) -> Iterator[tuple[Value, Value]]:
         """The position and value of each entry of a sparse row."""

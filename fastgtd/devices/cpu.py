@@ -15,6 +15,8 @@ from fastgtd.codegen.packing import rounded_up
 from fastgtd.codegen.plan import KernelPlan, is_wide
 from fastgtd.devices import cache as kernel_cache
 from fastgtd.devices.base import Kernel, UnitLimits, Workload, available_cores
+from fastgtd.experience.source import can_sample_together
+from fastgtd.ir import lookups
 from fastgtd.ir import operations as ops
 
 BLOCK, LOOP, LANE = Place.BLOCK, Place.LOOP, Place.LANE
@@ -47,7 +49,7 @@ def processor_name() -> str:
 
 
 def _dispatcher(plan: KernelPlan) -> kernel_cache.Dispatcher:
-    advance = block_function(plan)
+    advance = block_function(plan, permutes=register_lanes() == lookups.LANES)
 
     def kernel(source, evaluation, job, state, diverged_at, curves, scratch, n_blocks):  # type: ignore[no-untyped-def]
         for block in range(n_blocks):
@@ -89,6 +91,8 @@ class Cpu:
             return Layout(LOOP if is_few else BLOCK, LANE, lanes if work.n_settings <= lanes else 2 * lanes)
         if wide or source.policies > 1 or work.n_seeds < lanes:
             return one_by_one
+        if lanes == lookups.LANES and can_sample_together(program, source):
+            return Layout(LANE, LOOP, lanes, samples_together=True)
         # Lanes of seeds do dense arithmetic, and cannot skip what ρ = 0 spares.
         dense, scalar = (work.update_work(sparse) + self._error_work(work) for sparse in (False, True))
         return one_by_one if scalar * lanes < 1.4 * dense else Layout(LANE, LOOP, lanes)
@@ -103,7 +107,7 @@ class Cpu:
     def seconds_per_update(self, work: Workload, layout: Layout) -> float:
         operations = work.update_work(sparse=layout.seed is not LANE) + self._error_work(work)
         if layout.lanes > 1:
-            return 0.05e-9 * operations + (3e-9 if layout.seed is LANE else 0)
+            return 0.05e-9 * operations + (3e-9 if layout.seed is LANE and not layout.samples_together else 0)
         return (0.04e-9 if is_wide(work.program) and not work.source.is_sparse else 0.3e-9) * operations + 3e-9
 
     def capacity(self, plan: KernelPlan) -> int:

@@ -1,9 +1,8 @@
-"""A finite task as a source: a record for each outcome, linked to those that can follow it."""
+"""A finite task as a source of transitions."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property, partial
-from itertools import pairwise
 from threading import Lock
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -13,127 +12,28 @@ from scipy import sparse
 
 from fastgtd.algorithms.registry import Learns
 from fastgtd.codegen.layout import Layout, Place
-from fastgtd.codegen.packing import Pack, padded, rounded_up
+from fastgtd.codegen.packing import padded
 from fastgtd.codegen.plan import is_wide
-from fastgtd.codegen.protocols import FEATURE_TABLES, SourceShape, Tables
-from fastgtd.errors import InputError
-from fastgtd.experience.alias import UNIT, alias_table
-from fastgtd.experience.source import Profile, SourceTables, feature_tables, fields_read, sparse_length
-from fastgtd.ir.assembler import INT32, Index, Value
-from fastgtd.ir.leaves import Side
+from fastgtd.codegen.protocols import SourceShape
+from fastgtd.experience.permuting import MOST_OUTCOMES, MOST_ROWS, permuting
+from fastgtd.experience.records import FiniteSampler, linked
+from fastgtd.experience.source import (
+    Profile,
+    SourceTables,
+    can_sample_together,
+    feature_tables,
+    fields_read,
+    sparse_length,
+)
 from fastgtd.learning.draws import Use, uniform
 from fastgtd.learning.program import Program
 from fastgtd.tasks import Task
 from fastgtd.tasks.registry import KEPT_BYTES
-from fastgtd.tasks.stream import Chain, chain_of
-from fastgtd.tasks.validation import Rows, most_active
+from fastgtd.tasks.stream import chain_of
+from fastgtd.tasks.validation import Rows, dense, most_active
 from fastgtd.theory.geometry import seen_by
 
-# An outcome's record starts with these 32-bit numbers, and goes on with each policy's fields. It is known by the word
-# at which it starts. A group is the outcomes that compete: those of a state, or of a state and a chosen action.
-LINKS = (
-    "threshold",
-    "alias",
-    "first",  # the first outcome of the group that follows; where the learner chooses, the group of its first action
-    "count",  # how many outcomes that group has
-    "x",  # rows of features
-    "next",
-    "here",
-    "group",  # its own, or that of its state's first action
-)
-LINK, LINK_WORDS = {name: index for index, name in enumerate(LINKS)}, len(LINKS) // 2
-SIDES, SLAB = ("x", "next", "here"), 500_000
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class FiniteSampler:
-    shape: SourceShape
-    fields: tuple[str, ...]
-    has_aliases: bool  # some group's outcomes are not equally likely
-    pack = Pack(**FEATURE_TABLES, outcomes="f8", groups="u4")
-
-    @property
-    def field_stride(self) -> int:
-        return rounded_up(len(self.fields), 2)
-
-    @property
-    def record_words(self) -> int:
-        return LINK_WORDS + self.shape.policies * self.field_stride
-
-    def _link(self, tables: Tables, outcome: Value, name: str) -> Value:
-        return tables["outcomes"].at(outcome).cast(INT32)[LINK[name]]
-
-    def following(self, tables: Tables, previous: Value, bits: Value, action: Value | None) -> Value:
-        first = self._link(tables, previous, "first")
-        if action is not None:
-            return self._from_group(tables, first + action, bits)
-        return self._picked(tables, first, self._link(tables, previous, "count"), bits)
-
-    def alternative(self, tables: Tables, transition: Value, bits: Value, action: Value | None) -> Value:
-        return self._from_group(
-            tables, self._link(tables, transition, "group") + (0 if action is None else action), bits
-        )
-
-    def _from_group(self, tables: Tables, group: Value, bits: Value) -> Value:
-        first_and_count = tables["groups"].at(group * 2)
-        return self._picked(tables, first_and_count[0], first_and_count[1], bits)
-
-    def _picked(self, tables: Tables, first: Value, count: Value, bits: Value) -> Value:
-        spread = (bits >> 32) * count
-        picked = first + (spread >> 32) * self.record_words
-        if not self.has_aliases:
-            return picked
-        is_kept = (spread & (UNIT - 1)) < self._link(tables, picked, "threshold")
-        return is_kept.where(picked, self._link(tables, picked, "alias"))
-
-    def row(self, tables: Tables, transition: Value, side: Side) -> Value:
-        return self._link(tables, transition, side)
-
-    def field(self, tables: Tables, transitions: Sequence[Value], name: str, policy: Index) -> Value:
-        fields = tables["outcomes"].at(LINK_WORDS + policy * self.field_stride)
-        return fields.gather(transitions, self.fields.index(name))
-
-    def write(self, chain: Chain, records: np.ndarray, first_outcome: int, first_group: int) -> np.ndarray:
-        """Fills `records` with the outcomes of `chain` and then its blank ones, and gives its groups."""
-        stride, counts, ends = self.record_words, chain.counts, np.cumsum(chain.counts)
-        first = (first_outcome + ends - counts) * stride
-
-        def lead_to(links: np.ndarray, groups: np.ndarray) -> None:
-            links[:, LINK["first"]] = first_group + groups if chain.is_chosen else first[groups]
-            links[:, LINK["count"]] = counts[groups]
-
-        # In slabs of whole groups, so that a large task needs little memory besides its records.
-        cuts = [0, *np.searchsorted(ends, range(SLAB, ends[-1], SLAB)).tolist(), len(counts)]
-        for low, high in pairwise(sorted(set(cuts))):
-            start, stop = ends[low] - counts[low], ends[high - 1]
-            slab, links = chain.slab(start, stop), records[start:stop].view(np.uint32)
-            links[:, LINK["threshold"]], alias = alias_table(slab.probability, counts[low:high])
-            links[:, LINK["alias"]] = (first_outcome + start + alias) * stride
-            links[:, LINK["group"]] = first_group + slab.group
-            lead_to(links, slab.successor)
-            for side in SIDES:
-                links[:, LINK[side]] = slab.rows(side)
-            for column, name in enumerate(self.fields):
-                records[start:stop, LINK_WORDS + column :: self.field_stride] = slab.field(name).T
-        blanks = records[ends[-1] :].view(np.uint32)
-        lead_to(blanks, chain.start_group)
-        blanks[:, [LINK[side] for side in SIDES]] = chain.start_row[:, None]
-        return np.column_stack([first, counts])
-
-
-def _linked(sampler: FiniteSampler, chains: list[Chain], tables: dict[str, np.ndarray]) -> tuple[np.ndarray, list[int]]:
-    """All the tables with each chain's outcomes and groups among them, and where each one's blank outcomes start."""
-    outcomes = np.cumsum([0, *(len(each.probability) + len(each.start_row) for each in chains)]).tolist()
-    groups = np.cumsum([0, *(len(each.counts) for each in chains)]).tolist()
-    if outcomes[-1] * sampler.record_words >= UNIT:
-        raise InputError("This task has too many outcomes for its number of policies. Use fewer of either.")
-    words = sampler.pack.write(tables, {"outcomes": outcomes[-1] * sampler.record_words, "groups": 2 * groups[-1]})
-    records = sampler.pack.section(words, "outcomes").reshape(outcomes[-1], -1)
-    pairs = sampler.pack.section(words, "groups").reshape(-1, 2)
-    for chain, (first, stop), (low, high) in zip(chains, pairwise(outcomes), pairwise(groups)):
-        pairs[low:high] = sampler.write(chain, records[first:stop], first, low)
-    return words, [first + len(chain.probability) for first, chain in zip(outcomes, chains)]
 
 
 def _blanks(starts: list[tuple[int, np.ndarray]], stride: int, keys: np.ndarray) -> np.ndarray:
@@ -163,10 +63,13 @@ class FiniteSource:
         if task not in _profiles:
             idle_share = dynamics.distribution @ (dynamics.behavior * (dynamics.targets == 0)).sum(axis=2).mean(axis=0)
             learning, active = float(dynamics.active.sum(axis=0).mean()), most_active(task.feature_rows)
+            outcomes = np.count_nonzero(dynamics.chance(dynamics.behavior)) + np.count_nonzero(dynamics.start)
+            is_tiny = task.n_policies == 1 and task.feature_rows.shape[0] <= MOST_ROWS and outcomes <= MOST_OUTCOMES
             _profiles[task] = Profile(
-                task.n_states, task.is_sparse, active, task.n_policies, learning, float(idle_share)
+                task.n_states, task.is_sparse, active, task.n_policies, learning, float(idle_share), bool(is_tiny)
             )
-        return _profiles[task]
+        is_one = len(self.tasks) == 1 and seen_by(self.tasks[0], self.learns) is task
+        return _profiles[task] if is_one else replace(_profiles[task], fits_registers=False)
 
     @cached_property
     def n_rows(self) -> int:
@@ -191,8 +94,18 @@ class FiniteSource:
     def tables(self, program: Program, layout: Layout) -> SourceTables:
         # All that they depend on, so that rules which read the same things share them.
         reads = frozenset(program.fields), program.is_immediate, bool(program.idle_update), bool(program.behavior)
-        key = self.learns, reads, is_wide(program), program.model.is_linear, layout.seed
+        key = (
+            self.learns,
+            reads,
+            is_wide(program),
+            program.model.is_linear,
+            layout.seed,
+            self._permutes(program, layout),
+        )
         return self.remembered("source", key, lambda: self._tables(program, layout))
+
+    def _permutes(self, program: Program, layout: Layout) -> bool:
+        return layout.samples_together and can_sample_together(program, self.profile)
 
     def _stacked_rows(self, tasks: list[Task]) -> Rows:
         if len(tasks) == 1:
@@ -229,7 +142,9 @@ class FiniteSource:
             targets = (task.dynamics.targets.reshape(task.n_policies, -1).T for task in tasks)
             tables["target"] = np.array([padded(target, self.n_rows) for target in targets])
             tables["available"] = np.array([padded(task.dynamics.allowed.ravel(), self.n_rows) for task in tasks])
-        words, firsts = _linked(sampler, list(chains.values()), tables)
+        words, firsts = linked(sampler, list(chains.values()), tables)
         starts = {d: (first, np.cumsum(chain.start_probability)) for (d, chain), first in zip(chains.items(), firsts)}
         blanks = partial(_blanks, [starts[task.dynamics] for task in tasks], sampler.record_words)
+        if self._permutes(program, layout):
+            sampler, words = permuting(sampler, words, dense(rows))
         return SourceTables(sampler, words, np.array([task.initial_weights for task in tasks]), blanks)

@@ -26,6 +26,7 @@ class Profile:
     policies: int = 1
     learning_policies: float = 1.0  # how many are active in a state, on average
     idle_share: float = 0.0  # of transitions, those with ρ = 0
+    fits_registers: bool = False  # its tables are small enough to be read by permuting registers
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,11 @@ class Source(Protocol):
     @property
     def profile(self) -> Profile: ...
     def tables(self, program: Program, layout: Layout) -> SourceTables: ...
+
+
+def can_sample_together(program: Program, profile: Profile) -> bool:
+    """Whether a chunk's seeds can draw their transitions as vectors. They must all read the same steps back."""
+    return profile.fits_registers and not (program.behavior or program.buffer or "second" in program.lags)
 
 
 def sparse_length(program: Program, layout: Layout, most_active: int, is_sparse: bool) -> int:

@@ -96,10 +96,17 @@ class Value:
 
     def full_product(self, other: "Value") -> tuple["Value", "Value"]:
         """The high and the low half of the unsigned 128-bit product."""
+        if self.width > 1:
+            # Vectors multiply only 32 bits at a time.
+            low = 0xFFFFFFFF
+            (a0, a1), (b0, b1) = ((each & low, each >> 32) for each in (self, other))
+            inner = a0 * b1 + (a0 * b0 >> 32)
+            middle = a1 * b0 + (inner & low)
+            return a1 * b1 + (inner >> 32) + (middle >> 32), middle << 32 | a0 * b0 & low
         builder, double = self.code.builder, ir.IntType(128)
         product = builder.mul(builder.zext(self.raw, double), builder.zext(other.raw, double))
-        high, low = (builder.trunc(half, INT) for half in (builder.lshr(product, double(64)), product))
-        return Value(self.code, high), Value(self.code, low)
+        upper, lower = (builder.trunc(half, INT) for half in (builder.lshr(product, double(64)), product))
+        return Value(self.code, upper), Value(self.code, lower)
 
     def as_float(self) -> "Value":
         return Value(self.code, self.code.builder.sitofp(self.raw, _typed(FLOAT, self.width)))
@@ -160,13 +167,17 @@ class Memory:
         start = condition.where(other.start, self.start) if self.code.on_overrun else 0
         return replace(self, pointer=pointer.raw, start=start, shift=0)
 
-    def load(self, index: Index, width: int = 1) -> Value:
-        builder, is_narrow = self.code.builder, self.element == INT32
-        loaded = builder.load(self._address(index, width), align=4 if is_narrow else 8)
+    def raw_load(self, index: Index, width: int) -> ir.Value:
+        builder = self.code.builder
+        loaded = builder.load(self._address(index, width), align=4 if self.element == INT32 else 8)
         if self.is_constant:
             # Lets LLVM lift the load out of loops that store elsewhere.
             loaded.set_metadata("invariant.load", builder.module.add_metadata([]))
-        return Value(self.code, builder.zext(loaded, INT) if is_narrow else loaded)
+        return loaded
+
+    def load(self, index: Index, width: int = 1) -> Value:
+        loaded = self.raw_load(index, width)
+        return Value(self.code, self.code.builder.zext(loaded, INT) if self.element == INT32 else loaded)
 
     def store(self, index: Index, value: Number, width: int = 1) -> None:
         self.code.builder.store(self.code.widened(value, width), self._address(index, width), align=8)
@@ -242,6 +253,8 @@ class Code:
     on_overrun: ir.Block | None = None
     # For a device that lacks LLVM's usual functions: its own for each, which takes one lane at a time.
     functions: Mapping[str, str] = field(default_factory=dict)
+    # Whether the processor has AVX-512's permutes.
+    permutes: bool = False
 
     def value(self, value: Number) -> Value:
         if isinstance(value, Value):
