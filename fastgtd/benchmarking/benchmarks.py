@@ -62,8 +62,7 @@ def _shortened(schedule: Schedule, steps: int) -> Schedule:
         return schedule
     share = steps / schedule.steps
     checkpoints = math.ceil(min(schedule.n_checkpoints, schedule.steps) * share)
-    first_stride = min(round(schedule.first_stride / share), steps)
-    return replace(schedule, steps=steps, n_checkpoints=checkpoints, first_stride=first_stride)
+    return replace(schedule, steps=steps, n_checkpoints=checkpoints, grows=schedule.stride > 1)
 
 
 def _without_code(case: TaskCase, seeds: Sequence[int]) -> TaskCase:
