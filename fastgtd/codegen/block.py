@@ -9,6 +9,7 @@ from fastgtd.codegen.expressions import Workspace
 from fastgtd.codegen.layout import Place
 from fastgtd.codegen.packing import Pack
 from fastgtd.codegen.plan import KernelPlan
+from fastgtd.codegen.support import SupportList
 from fastgtd.codegen.transitions import Drawn, Transitions
 from fastgtd.ir.assembler import FLOAT, INT, Cells, Index, Memory, Value
 from fastgtd.ir.leaves import Lag, SeedKey, Time
@@ -166,6 +167,15 @@ class Block:
 
     def slots(self, chunk: Index) -> Cells:
         return Cells(self._slots.at(chunk * self.plan.chunk_words), self.layout.lanes)
+
+    def support(self, chunk: Index, policy: Index) -> SupportList | None:
+        plan = self.plan
+        if not plan.support_words:
+            return None
+        first = plan.chunk_words - plan.sampler.shape.policies * plan.support_words
+        return SupportList(
+            self.slots(chunk).memory.at(first).at(policy * plan.support_words).cast(INT), plan.program.size
+        )
 
     def chunk(
         self, index: Index, transitions: Transitions, t: Value | None = None, inputs: Mapping[Node, Value] | None = None

@@ -1,9 +1,11 @@
 """Write an update as instructions, for one chunk of runs."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from itertools import groupby
 
 from fastgtd.codegen.expressions import Expressions, Known, Span
+from fastgtd.codegen.support import GROUP, SupportList, n_groups
 from fastgtd.ir import operations as ops
 from fastgtd.ir.assembler import Cells, Value
 from fastgtd.ir.facts import is_state
@@ -13,27 +15,42 @@ from fastgtd.ir.update import Assignment, Update
 
 
 class Chunk(Expressions):
-    def assign(self, update: Update, into: Cells | None = None, only_where: Value | None = None) -> None:
+    def assign(
+        self,
+        update: Update,
+        into: Cells | None = None,
+        only_where: Value | None = None,
+        support: SupportList | None = None,
+    ) -> None:
         """Applies all of `update` at once, so that every right-hand side sees the old state.
 
         It is written to the chunk's own slots, or `into` others; and in all lanes, or `only_where` a mask holds.
         """
-        self._into, self._only_where = into or self.workspace.slots, only_where
+        self._into, self._only_where, self._support = into or self.workspace.slots, only_where, support
         assignments = [
             each if self._scatters(each, update.is_local) else Assignment(each.target, summed(each.terms, each.base))
             for each in update.assignments
         ]
-        self.prepare([root for each in assignments for root in each.roots])
-        arrays = [each for each in assignments if each.target.is_array and each.base is not each.target]
+        self.prepare([*(root for each in assignments for root in each.roots), *update.tests])
         # Matrices go first, since they may read vectors at any position.
-        arrays.sort(key=lambda each: each.target.shape, reverse=True)
-        for shape, group in groupby(arrays, lambda each: each.target.shape):
-            self._rewrite({each.target: each.base for each in group}, shape, update.is_local)
+        arrays = sorted((each for each in assignments if each.rewrites), key=lambda a: a.target.shape, reverse=True)
+        may_skip = update.when and self.transitions.source.sparse_length
+        with self.code.when(self.scalars(update.tests)[0].any()) if may_skip else nullcontext():
+            for shape, group in groupby(arrays, lambda each: each.target.shape):
+                self._rewrite({each.target: each.base for each in group}, shape, update.is_local)
+            if support and update.support:
+                with self.code.when(self.scalars([update.support.is_cleared])[0]):
+                    support.clear()
         for target, base, terms in assignments:
             if not target.is_array:
                 self._store(target, self.scalars([base])[0], Span())
             for factor, features in terms:
                 self._scatter(target, factor, features)
+        if support and update.support:
+            traces = (each for each in assignments if each.target in update.support.traces)
+            for features in dict.fromkeys(term.vector for each in traces for term in each.terms):
+                for position, _ in self.transitions.active_features(features):
+                    support.add(position)
 
     def _store(self, target: Node, value: Value, span: Span) -> None:
         if self._only_where is not None:
@@ -67,8 +84,15 @@ class Chunk(Expressions):
         for row in self.rows(shape.rows):
             for_row: Known = {}
             self.elements(of_rows, Span(row=row), for_row)
-            for span in self.spans(shape.length, row):
+            for span in (
+                self._listed_spans(self._support, shape.length) if self._support else self.spans(shape.length, row)
+            ):
                 self._rewrite_at(values, span, dict(for_row) if shape.rows else self.known(span))
+
+    @staticmethod
+    def _listed_spans(support: SupportList, length: int) -> Iterator[Span]:
+        yield from (Span(group * GROUP, GROUP) for group in support.groups())
+        yield Span(n_groups(length) * GROUP, length - n_groups(length) * GROUP)
 
     def _active_spans(self, roots: list[Node]) -> Iterator[Span]:
         rows = list(filter(is_features, ordered(roots, lambda each: each.is_array)))

@@ -55,6 +55,10 @@ def advance(block: Block) -> None:
 
     block.gather()
     begin_launch(block, start)
+    for index in block.chunks() if block.plan.support_words else ():
+        for policy in code.loop(block.plan.sampler.shape.policies):
+            if support := block.support(index, policy):
+                support.fill()
     now, event, alive = Variable(code, start), Variable(code, 0), Variable(code, block.size)
     next_check = Variable(code, (start > 0).where(check_after(start), 0))
     with code.repeat() as go_on_if:
@@ -133,7 +137,9 @@ def _learn_from(block: Block, sampler: Index, policy: Index, t: Value) -> None:
             ):
                 block.stream(sampler).measured(policy)[0] = 0
             for index in block.fed_by(sampler) if update.assignments else ():
-                block.chunk(index, transitions, t).assign(update, only_where=only_where)
+                block.chunk(index, transitions, t).assign(
+                    update, only_where=only_where, support=block.support(index, policy)
+                )
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from typing import TypeVar
 from fastgtd.codegen.layout import Layout, Place
 from fastgtd.codegen.packing import LINE, rounded_up
 from fastgtd.codegen.protocols import Monitor, Sampler
+from fastgtd.codegen.support import support_words
 from fastgtd.ir import operations as ops
 from fastgtd.ir.leaves import ParameterLeaf, Table
 from fastgtd.ir.nodes import Kind, Node, ordered
@@ -211,13 +212,18 @@ class KernelPlan:
         return self.layout.per_thread and not self.wide and self.ring <= 256 and not self.temporaries[1]
 
     @cached_property
+    def support_words(self) -> int:
+        """For each policy of a run, where the run has a chunk to itself."""
+        is_listed = self.program.update.support and self.layout.feature is Place.LANE
+        return rounded_up(support_words(self.program.size), LINE) if is_listed else 0
+
+    @cached_property
     def chunk_words(self) -> int:
-        """A chunk's slots, and then any streams of its own, so that one pointer finds both."""
+        """A chunk's slots, then any streams of its own, and its lists of support, so that one pointer finds all."""
         layout = self.layout
         streams = 0 if layout.seed is Place.BLOCK else layout.streams_per_chunk
-        return self.n_slots * layout.lanes + rounded_up(
-            streams * self.stream_words, LINE if self.wide else layout.lanes
-        )
+        stream_words = rounded_up(streams * self.stream_words, LINE if self.wide else layout.lanes)
+        return self.n_slots * layout.lanes + stream_words + self.support_words * self.sampler.shape.policies
 
     @property
     def view_words(self) -> int:

@@ -25,13 +25,16 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-@dataclass(frozen=True)
+@dataclass
 class Workload:
     program: Program
     source: Profile
     schedule: Schedule
     n_settings: int
     n_seeds: int
+
+    def __post_init__(self) -> None:
+        self.program = self.source.suited(self.program)
 
     def update_work(self, sparse: bool) -> float:
         """Roughly the operations in an update; with `sparse`, if it skips inactive features and idle transitions."""

@@ -78,6 +78,9 @@ class Cpu:
         has_dense_sums = any(each.op and each.op.combine and each.op is not ops.SPARSE_DOT for each in program.nodes)
         if program.behavior or not program.model.is_linear or (wide and (has_dense_sums or not source.is_sparse)):
             return one_by_one
+        # Runs side by side would each pay for the others' passes over whole vectors.
+        if program.update.when:
+            return one_by_one
         if not work.schedule.stride and work.n_settings == work.n_seeds == 1:
             return one_by_one
         # Brief work takes the layout of a wide grid, which serves any shape, in place of waiting for another kernel.

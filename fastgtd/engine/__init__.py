@@ -36,6 +36,7 @@ def simulate(
     one is given. `initial` overrides where variables start, as [setting, seed, element], with either axis optional.
     """
     device, schedule = device or find_device("cpu"), evaluation.schedule
+    program = source.profile.suited(program)
     n_settings = max(map(len, settings.values()), default=1)
     layout = layout or device.layout(Workload(program, source.profile, schedule, n_settings, len(seeds)))
     transitions, truth = source.tables(program, layout), evaluation.tables(program, layout)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from fastgtd.codegen.protocols import DIVERGED_AT, NEVER
 from fastgtd.evaluation.exact import EvaluationTables
 from fastgtd.evaluation.schedule import Schedule
 from fastgtd.experience.source import SourceTables
-from fastgtd.ir.nodes import Node
+from fastgtd.ir.nodes import ONE, Node
 from fastgtd.learning.draws import Use, seed_keys, uniform
 
 
@@ -34,9 +35,16 @@ class RunState:
         cells = learned.reshape(*self.words.shape[:2], policies, -1)[..., start : start + rows * stride]
         return cells.reshape(*cells.shape[:3], rows, stride)[..., :length]
 
+    def _true_part(self, leaf: Node) -> np.ndarray:
+        terms = self.plan.program.true_terms(leaf)
+        with np.errstate(all="ignore"):
+            return reduce(
+                np.add, (self.part(u) if scale is ONE else self.part(scale) * self.part(u) for scale, u in terms)
+            )
+
     def variable(self, name: str) -> np.ndarray:
         """[run, element], with its parts and then the policies end to end."""
-        parts = [each.reshape(*each.shape[:3], -1) for each in map(self.part, self.plan.program.leaves[name])]
+        parts = [each.reshape(*each.shape[:3], -1) for each in map(self._true_part, self.plan.program.leaves[name])]
         return np.concatenate(parts, axis=-1).reshape(self.words[..., 0].size, -1) + 0.0
 
     def set_variable(self, name: str, values: np.ndarray) -> None:

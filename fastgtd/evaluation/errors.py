@@ -6,10 +6,12 @@ from dataclasses import replace
 
 from fastgtd.codegen.block import Block
 from fastgtd.codegen.emit import Chunk
+from fastgtd.codegen.expressions import Span
 from fastgtd.codegen.layout import Layout, Place
 from fastgtd.codegen.packing import rounded_up
 from fastgtd.evaluation.probes import estimates
 from fastgtd.ir.assembler import Index, Value, Variable
+from fastgtd.ir.regroup import summed
 
 # Each of these statistics has a slot for every error. The last is kept by each of several policies.
 LATEST, SUM, OF_POLICY = "latest_errors", "summed_errors", "policy_errors"
@@ -126,9 +128,10 @@ def _panel_times_weights(block: Block, chunk: Chunk, starts: list[Value], top: I
         return min(height, column - top + 1)
 
     totals = [Variable(code, entries(size, row), width * chunk.lanes) for row in range(0, filled(size), width)]
-    weights = chunk.cells(program.leaves[program.reported][0])
+    weights = summed(program.true_terms(program.leaves[program.reported][0]))
+    chunk.prepare([weights])
     for column in code.loop(size, start=top, unroll=0 if plan.wide else size):
-        w = weights[column]
+        (w,) = chunk.elements([weights], Span(column), {})
         for row, total in zip(range(0, filled(column), width), totals):
             total.set(entries(column, row).fma(w, total.get()))
     return [totals[0].get().lane(row) if width > 1 else totals[row].get() for row in range(filled(size))]

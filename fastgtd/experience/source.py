@@ -12,6 +12,7 @@ from fastgtd.codegen.packing import padded
 from fastgtd.codegen.plan import feature_stride, is_wide
 from fastgtd.codegen.protocols import Sampler, SourceShape
 from fastgtd.codegen.transitions import entry_words
+from fastgtd.learning.lazy import lazy_form
 from fastgtd.learning.program import Program
 from fastgtd.tasks.validation import Rows, dense
 
@@ -27,6 +28,10 @@ class Profile:
     learning_policies: float = 1.0  # how many are active in a state, on average
     idle_share: float = 0.0  # of transitions, those with ρ = 0
     fits_registers: bool = False  # its tables are small enough to be read by permuting registers
+
+    def suited(self, program: Program) -> Program:
+        """The form of the program that runs on this source."""
+        return lazy_form(program, self.most_active) if self.is_sparse else program
 
 
 @dataclass(frozen=True)

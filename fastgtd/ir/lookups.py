@@ -31,7 +31,9 @@ def lookup(table: Memory, index: Value, size: int) -> Value:
     table = replace(table, is_constant=False)
     first = table.raw_load(0, width)
     if size > width:
-        found = code.call(f"llvm.x86.avx512.vpermi2var.{two}.512", first.type, first, places, table.raw_load(width, width))
+        found = code.call(
+            f"llvm.x86.avx512.vpermi2var.{two}.512", first.type, first, places, table.raw_load(width, width)
+        )
     else:
         found = code.call(f"llvm.x86.avx512.permvar.{one}.512", first.type, first, places)
     return Value(code, code.builder.bitcast(found, index.raw.type)) & 0xFFFFFFFF if is_narrow else Value(code, found)

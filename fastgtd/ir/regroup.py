@@ -27,13 +27,14 @@ def is_features(node: Node) -> bool:
     return isinstance(node.value, Features)
 
 
-def _node(op: ops.Operation, *args: Node) -> Node:
+def plain(op: ops.Operation, *args: Node) -> Node:
+    """The node, simplified with nothing known of the state."""
     # A new simplifier each time, so that no table of bounds outlives its graph.
     return Simplifier(Ranges(1.0, lambda _: False)).node(op, *args)
 
 
 def summed(terms: Iterable[Term], start: Node = ZERO) -> Node:
-    return reduce(lambda total, term: _node(ops.FMA, *term, total), terms, start)
+    return reduce(lambda total, term: plain(ops.FMA, *term, total), terms, start)
 
 
 def _plus(a: Node, b: Node) -> Node:
@@ -42,11 +43,11 @@ def _plus(a: Node, b: Node) -> Node:
     if a not in b.args and b not in a.args:
         for product, rest in ((b, a), (a, b)):
             if product.op is ops.MULTIPLY:
-                return _node(ops.FMA, *product.args, rest)
+                return plain(ops.FMA, *product.args, rest)
             if product.op is ops.NEGATE and product.args[0].op is ops.MULTIPLY:
                 left, right = product.args[0].args
-                return _node(ops.FMA, _node(ops.NEGATE, left), right, rest)
-    return _node(ops.ADD, a, b)
+                return plain(ops.FMA, plain(ops.NEGATE, left), right, rest)
+    return plain(ops.ADD, a, b)
 
 
 class Combination(dict[Node, Node]):
@@ -71,7 +72,7 @@ class Combination(dict[Node, Node]):
         return (self.dense if len(self.dense) <= most else [Term(ONE, summed(self.dense))]) + self.features
 
     def scaled(self, factor: Node) -> "Combination":
-        return Combination({vector: _node(ops.MULTIPLY, factor, old) for old, vector in self.merged(MOST_DENSE_TERMS)})
+        return Combination({vector: plain(ops.MULTIPLY, factor, old) for old, vector in self.merged(MOST_DENSE_TERMS)})
 
     def add(self, vector: Node, factor: Node) -> None:
         self[vector] = _plus(self[vector], factor) if vector in self else factor
@@ -146,7 +147,7 @@ class Regrouping:
     def _linear(self, old: Node) -> Combination | None:
         vectors = [arg for arg in old.args if arg.shape.length]
         if old.op is ops.NEGATE:
-            return Combination({v: _node(ops.NEGATE, factor) for v, factor in self._vectors[vectors[0]].items()})
+            return Combination({v: plain(ops.NEGATE, factor) for v, factor in self._vectors[vectors[0]].items()})
         if old.op is ops.ADD:
             total = Combination(self._combination(old.args[0]))
             for vector, factor in self._combination(old.args[1]).items():
@@ -161,15 +162,15 @@ class Regrouping:
         if is_regrouped and not self._may_regroup(old, old):
             return None
         factor = self._scalars[scalar]
-        return combination.scaled(factor if old.op is ops.MULTIPLY else _node(ops.DIVIDE, ONE, factor))
+        return combination.scaled(factor if old.op is ops.MULTIPLY else plain(ops.DIVIDE, ONE, factor))
 
     def _chosen(self, test: Node, left: Combination, right: Combination) -> Combination:
         chosen = Combination()
         for vector in left | right:
-            factor = _node(ops.SELECT, test, left.get(vector, ZERO), right.get(vector, ZERO))
+            factor = plain(ops.SELECT, test, left.get(vector, ZERO), right.get(vector, ZERO))
             if (vector in left) != (vector in right) and (vector.op or vector not in self._finite_vectors):
                 # It may be NaN on the side not taken, which a factor of 0 would let through.
-                vector = _node(ops.SELECT, test, *((vector, ZERO) if vector in left else (ZERO, vector)))
+                vector = plain(ops.SELECT, test, *((vector, ZERO) if vector in left else (ZERO, vector)))
             chosen.add(vector, factor)
         return chosen
 
@@ -189,7 +190,7 @@ class Regrouping:
                 vectors = [v for side in sides for v in side if not is_features(v)]
                 is_sparse = is_features(second) and self._finite_vectors.issuperset(vectors)
                 product = (ops.SPARSE_DOT if is_sparse else ops.DOT)(first, second, value=old.value)
-                total = _node(ops.FMA, _node(ops.MULTIPLY, a.factor, b.factor), product, total)
+                total = plain(ops.FMA, plain(ops.MULTIPLY, a.factor, b.factor), product, total)
         return total
 
 

@@ -1,7 +1,7 @@
 """An update of a learner's state, and the passes that make it cheap."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,6 +15,8 @@ from fastgtd.ir.simplify import Simplifier, Specializer
 # A term that is multiplied by 0 is dropped only if it cannot overflow while state and rewards stay within these.
 # The second is for shortcuts that only some layouts take.
 LARGE, HUGE = 1e40, 1e130
+# Roughly how much of the work on whole vectors is left where it is put off.
+LAZY_SHARE = 0.01
 
 
 class Assignment(NamedTuple):
@@ -32,6 +34,18 @@ class Assignment(NamedTuple):
     def changes(self) -> bool:
         return bool(self.terms) or self.base is not self.target
 
+    @property
+    def rewrites(self) -> bool:
+        """Whether it makes a pass over a whole array."""
+        return self.target.is_array and self.base is not self.target
+
+
+class Support(NamedTuple):
+    """Rewriting the vectors changes nothing where these traces are all 0."""
+
+    traces: tuple[Node, ...]
+    is_cleared: Node  # the rewrite leaves them 0 everywhere
+
 
 @dataclass(frozen=True)
 class Update:
@@ -40,6 +54,11 @@ class Update:
     assignments: tuple[Assignment, ...] = ()
     # Whether vectors change only where some feature is active, as with AdaGrad.
     is_local: bool = False
+    # Whether no variable's sign of zero can matter, so that a step which only multiplies 0 may be left out.
+    may_skip_zeros: bool = False
+    # If given, rewriting the vectors changes nothing unless this holds.
+    when: Node | None = None
+    support: Support | None = None
 
     @classmethod
     def of(cls, assignments: Iterable[Assignment]) -> "Update":
@@ -47,7 +66,11 @@ class Update:
 
     @property
     def roots(self) -> list[Node]:
-        return [root for each in self.assignments for root in each.roots]
+        return [*(root for each in self.assignments for root in each.roots), *self.tests]
+
+    @property
+    def tests(self) -> list[Node]:
+        return [each for each in (self.when, self.support and self.support.is_cleared) if each]
 
     def successors(self, variables: Iterable[Node]) -> dict[Node, Node]:
         changed = {each.target: summed(each.terms, each.base) for each in self.assignments}
@@ -67,13 +90,18 @@ class Update:
     @cached_property
     def _work(self) -> tuple[float, float]:
         fixed = over_features = 0.0
+        share = LAZY_SHARE if self.when else 1
         for each in ordered(self.roots):
             if each.op is ops.SPARSE_DOT:
                 over_features += ops.count(each)
             elif each.op and each.kind is not Kind.VIEW:
-                fixed += each.shape.size * (ops.count(each) if each.op.combine else each.op.cost)
+                fixed += (
+                    (share if each.is_array else 1)
+                    * each.shape.size
+                    * (ops.count(each) if each.op.combine else each.op.cost)
+                )
         for target, base, terms in self.assignments:
-            fixed += target.shape.size * (target.is_array and base is not target)
+            fixed += share * target.shape.size * (target.is_array and base is not target)
             over_features += target.shape.size * 2 * len(terms)
         return fixed, over_features
 
@@ -105,7 +133,7 @@ class Optimized:
 
     @cached_property
     def update(self) -> Update:
-        return self._marked(self._update)
+        return replace(self._marked(self._update), may_skip_zeros=self._may_specialize)
 
     def specialized(self, replacements: Mapping[Node, Node]) -> Update | None:
         """The update, to the same bits, on steps where each of `replacements` holds. None if that cannot be had."""
@@ -118,7 +146,7 @@ class Optimized:
         return self._marked(self._update.rewritten(Specializer(facts.bounds).graph(roots, replacements, signed)))
 
     def _marked(self, update: Update) -> Update:
-        vectors = {a.target: a.base for a in update.assignments if a.target.is_array and a.base is not a.target}
+        vectors = {a.target: a.base for a in update.assignments if a.rewrites}
         elementwise = ordered(vectors.values(), lambda each: each.is_array)
         is_plain = all(not each.shape.rows and each.kind in (None, Kind.ELEMENTWISE) for each in elementwise)
         is_plain &= len({each.shape for each in (*vectors, *elementwise)}) == 1

@@ -1,7 +1,7 @@
 """A learner's update as an optimised graph, with all that a kernel or the theory needs to know of it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
@@ -9,7 +9,8 @@ from fastgtd.algorithms.models import Model, n_weights
 from fastgtd.algorithms.registry import Learns
 from fastgtd.digests import digest_bytes
 from fastgtd.ir.leaves import Available, Features, Field, Lag, Leaf, NextTarget, ParameterLeaf
-from fastgtd.ir.nodes import Node
+from fastgtd.ir.nodes import ONE, Node
+from fastgtd.ir.regroup import Term
 from fastgtd.ir.update import Update
 from fastgtd.learning.modifiers import Variable
 
@@ -41,9 +42,14 @@ class Program:
     buffer: int
     model: Model
     learns: Learns
+    # For a vector that is held lazily: its true value, as a sum of the stored vectors times scalars of the state.
+    scales: dict[Node, tuple[Term, ...]] = field(default_factory=dict)
 
     def __reduce__(self) -> tuple[object, ...]:
         return Program, tuple(getattr(self, name) for name in self.__dataclass_fields__)
+
+    def true_terms(self, part: Node) -> tuple[Term, ...]:
+        return self.scales.get(part, (Term(ONE, part),))
 
     def reads(self, kind: type[Kind]) -> list[Kind]:
         return [each.value for each in self.nodes if isinstance(each.value, kind)]
@@ -91,6 +97,7 @@ class Program:
         updates = [
             (
                 update.is_local,
+                [number[each] for each in (*update.tests, *(update.support.traces if update.support else ()))],
                 [(each.target.value, [number[root] for root in each.roots]) for each in update.assignments],
             )
             for update in (self.update, self.idle_update)

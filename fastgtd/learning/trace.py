@@ -235,14 +235,17 @@ class Trace:
         """
         rule, needed, variables = self.learner.rule, set(optimized.variables), set(optimized.variables)
         records: dict[Node, Assignment] = {}
+        may_skip_zeros = optimized.update.may_skip_zeros
         for name in (*rule.scalars, *rule.vectors, *rule.matrices):
             if needed.isdisjoint(self._leaves(name)):
                 alone = self._alone(name)
                 read = set(filter(is_state, ordered(alone.roots)))
                 records |= {each.target: each for each in alone.assignments if each.target in read - needed}
                 variables |= read
+                may_skip_zeros &= alone.may_skip_zeros
         is_local = optimized.update.is_local and not any(each.is_array for each in records)
-        return Update((*optimized.update.assignments, *records.values()), is_local), variables
+        assignments = *optimized.update.assignments, *records.values()
+        return Update(assignments, is_local, may_skip_zeros), variables
 
     def program(self, keeps_state: bool = False) -> Program:
         learner, setup = self.learner, self.learner.setup
