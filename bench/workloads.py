@@ -3,6 +3,8 @@
 `compare` runs this against other checkouts, so it uses none of the engine's internals.
 """
 
+import importlib.util
+import itertools
 import os
 import re
 import shutil
@@ -96,13 +98,13 @@ def n_updates(sweep):
     return fastgtd.dry_run(sweep).updates
 
 
+def _tables(results):
+    return results.runs, results.summary, results.curves
+
+
 def _learning(sweep, baselines=(), is_quick=False, cores=1):
     def prepare(share):
-        def job():
-            results = fastgtd.run(shortened(sweep, share), workers=cores)
-            return results.runs, results.summary, results.curves
-
-        return job
+        return lambda: _tables(fastgtd.run(shortened(sweep, share), workers=cores))
 
     return Benchmark(prepare, sweep, baselines, is_quick, cores)
 
@@ -137,15 +139,70 @@ def _others():
         yield f"workers/{cores}", _learning(sweep_of("tdc", SHAPES["many_seeds"], 100_000), cores=cores)
 
 
+TILED = SPARSE | {"states": 5000, "n_features": 4096, "active_features": 8}
+RMSVE_ALONE = (("errors", ["rmsve"]),)
+# Each of these moves a whole vector at every step.
+WHOLE_VECTORS = {
+    "td": ("td", {}),
+    "td+trace": ("td", {"lam": 0.9}),
+    "td+ridge": ("td", {"ridge": 0.01}),
+    "td+momentum": ("td", {"momentum": 0.9}),
+    "tdrc": ("tdrc", {}),
+    "target_td": ("target_td", {"tau": 0.01}),
+    "tdc+trace": ("tdc", {"lam": 0.9}),
+}
+
+
+def _ordinary():
+    """Sweeps whose time can go to something other than the updates of one small task."""
+    tiled = Shape(TILED, 4, 2, 500_000, alpha=0.001, recording=RMSVE_ALONE)
+    for label, (rule, options) in WHOLE_VECTORS.items():
+        sweep = sweep_of(rule, tiled, tiled.steps, **options)
+        yield f"sparse_4096/{label}", _learning(sweep, ("generated",) * (label == "td+trace"))
+    if importlib.util.find_spec("gymnasium"):
+        taxi = Shape({"name": "gymnasium:Taxi-v4"}, 1, 8, 500_000, alpha=0.1, lam=0.9)
+        yield "taxi/q_learning+trace", _learning(sweep_of("q_learning", taxi, taxi.steps, exploration=0.1))
+    yield "short_runs/tdc", _learning(sweep_of("tdc", Shape(BAIRD, 1, 200_000, 1000), 1000))
+
+    small = sweep_of("tdc", Shape(BAIRD, 1, 30, 10_000), 10_000)
+    yield "many_tasks/one_task", _learning(small | {"seeds": 500 * 30})
+    gammas = np.linspace(0.5, 0.99, 500)
+    yield "many_tasks/gammas", _anew(lambda share, _: small | {"task": BAIRD | {"gamma": gammas[: int(500 * share)]}})
+    drawn = sweep_of("td", Shape({"name": "random_mdp", "states": 4, "n_features": 2}, 1, 5000, 2000), 2000)
+    yield "many_tasks/drawn", _anew(lambda share, n: _unseen(drawn, n) | {"seeds": int(5000 * share)})
+    first = sweep_of("td", Shape(TILED, 1, 1, 1000), 1000)
+    yield "first_use/sparse_4096", _anew(lambda share, n: _unseen(first, n, **{"n_features": 600} if share < 1 else {}))
+
+
+def _unseen(sweep, number, **changes):
+    """With a task for which nothing has been worked out yet."""
+    return sweep | {"task": sweep["task"] | {"gamma": 0.9 + 1e-6 * number} | changes}
+
+
+def _anew(sweep_for):
+    def prepare(share):
+        numbers = itertools.count()
+        return lambda: _tables(fastgtd.run(sweep_for(share, next(numbers)), workers=1))
+
+    return Benchmark(prepare)
+
+
 SMALL_SWEEP = (
     'steps = 10_000\nseeds = 30\ntask = "baird"\nalgorithm = {name = "tdc", alpha = [0.001, 0.005], beta = 0.05}\n'
 )
+N_STEPS = (
+    SMALL_SWEEP.partition("algorithm")[0]
+    + 'algorithm = {name = "n_step_td", alpha = 0.001, n = {start = 1, stop = 17}}'
+)
 
 
-def _process(*arguments, is_cold=False):
+def _process(*arguments, is_cold=False, is_long=False):
     def prepare(share):
+        if is_long and share < 1:
+            return _process(*arguments, "--dry-run")(share)
         folder = tempfile.TemporaryDirectory()
         Path(folder.name, "small.toml").write_text(SMALL_SWEEP)
+        Path(folder.name, "n_steps.toml").write_text(N_STEPS)
         environment = {"FASTGTD_CACHE": f"{folder.name}/cache", "PYTHONPATH": str(Path(fastgtd.__file__).parents[1])}
 
         def job():
@@ -179,9 +236,11 @@ def _overheads():
     yield "start/import", Benchmark(_process("-c", "import fastgtd; fastgtd.run"))
     yield "start/warm", Benchmark(_process(*run), is_quick=True)
     yield "start/cold", Benchmark(_process(*run, is_cold=True))
+    for label, sweep in (("16_kernels", "n_steps.toml"), ("collision_study", "collision")):
+        yield f"start/{label}", Benchmark(_process(*run[:-1], sweep, is_cold=True, is_long=True), cores=2)
     million = sweep_of("tdc", Shape(BAIRD, 10_000, 100, 1000), 1000)
     yield "plan/million_runs", Benchmark(lambda _: partial(fastgtd.dry_run, million), is_quick=True)
     yield "write/200k_runs", Benchmark(_writing, is_quick=True)
 
 
-BENCHMARKS = dict([*_rules(), *_others(), *_overheads()])
+BENCHMARKS = dict([*_rules(), *_others(), *_ordinary(), *_overheads()])

@@ -1,48 +1,16 @@
 """The fused loop: sample, learn, check and measure, for any program, source and layout."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
-
-from llvmlite import ir
-from numba import config, types
-from numba.extending import intrinsic
 
 from fastgtd.codegen.block import Arrays, Block
 from fastgtd.codegen.history import begin_launch, draw_step
-from fastgtd.codegen.plan import KernelPlan
 from fastgtd.codegen.protocols import DIVERGED_AT
 from fastgtd.codegen.transitions import Transitions
-from fastgtd.ir.assembler import FLOAT, INT, Cells, Code, Index, Memory, Value, Variable
+from fastgtd.ir.assembler import FLOAT, INT, Cells, Index, Value, Variable
 from fastgtd.ir.leaves import Field
 
 ELEMENTS = Arrays(INT, INT, INT, FLOAT, FLOAT, FLOAT, FLOAT)
-# Of a kernel: the arrays, and the number of blocks.
-SIGNATURE = f"void({', '.join('i8[::1]' if each == INT else 'f8[::1]' for each in ELEMENTS)}, i8)"
-
-
-def block_function(
-    plan: KernelPlan, functions: Mapping[str, str] | None = None, permutes: bool = False
-) -> Callable[..., None]:
-    """`advance(*arrays, block)`, for a Numba kernel to call. See `Code` for the options."""
-
-    def write(context: Any, builder: ir.IRBuilder, signature: Any, args: Sequence[ir.Value]) -> ir.Value:
-        overrun = builder.append_basic_block() if config.BOUNDSCHECK else None
-        if overrun:
-            with builder.goto_block(overrun):
-                context.call_conv.return_user_exc(builder, IndexError, ("a kernel reached outside an array",))
-        code = Code(builder, overrun, functions or {}, permutes)
-        arrays = (context.make_array(kind)(context, builder, value) for kind, value in zip(signature.args, args))
-        memories = (Memory(code, a.data, element, length=Value(code, a.nitems)) for element, a in zip(ELEMENTS, arrays))
-        with code.flushing_subnormals():
-            advance(Block(plan, Arrays(*memories), Value(code, args[-1])))
-        return context.get_dummy_value()
-
-    @intrinsic
-    def typed(_, source, evaluation, job, state, diverged_at, curves, scratch, block):  # type: ignore[no-untyped-def]
-        return types.none(source, evaluation, job, state, diverged_at, curves, scratch, types.int64), write
-
-    return typed
 
 
 def advance(block: Block) -> None:

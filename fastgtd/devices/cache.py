@@ -13,14 +13,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from threading import Lock
-from typing import Any
+from typing import Any, TypeVar
 
 import llvmlite
 import numba
 from numba.core import serialize
 from numba.core.caching import NullCache
 
-from fastgtd.codegen.loop import SIGNATURE
 from fastgtd.digests import digest, digest_bytes, source_digest
 
 # A Numba dispatcher, and what it compiles.
@@ -34,8 +33,9 @@ TOOLCHAIN = digest(
     size=16,
 )
 CHECKSUM_LENGTH = 32
-_dispatchers: dict[str, Dispatcher] = {}
-_lock = Lock()
+T = TypeVar("T")
+_kernels: dict[str, Any] = {}
+_locks: dict[str, Lock] = {}
 
 
 def _is_private(status: os.stat_result) -> bool:
@@ -52,49 +52,76 @@ def cache_folder() -> Path | None:
     return None
 
 
-class KernelFile(NullCache):
-    """Takes the place of a dispatcher's cache. Any trouble with the file costs a compilation, and nothing more."""
+class KernelFile:
+    """Any trouble with the file costs a compilation, and nothing more."""
 
-    def __init__(self, path: Path, reduce: Callable[[Compiled], object], rebuild: Callable[..., Compiled]) -> None:
-        self._path, self._reduce, self._rebuild = path, reduce, rebuild
+    def __init__(self, name: str) -> None:
+        self._name, self._folder = name, cache_folder()
 
     def _checksum(self, content: bytes) -> bytes:
-        return digest_bytes([self._path.name.encode(), content], CHECKSUM_LENGTH // 2).encode()
+        return digest_bytes([self._name.encode(), content], CHECKSUM_LENGTH // 2).encode()
 
-    def load_overload(self, signature: object, context: Any) -> Compiled | None:
-        with suppress(OSError), self._path.open("rb") as file:
-            checksum, content = file.read(CHECKSUM_LENGTH), file.read()
-            if _is_private(os.fstat(file.fileno())) and checksum == self._checksum(content):
-                context.refresh()
-                return self._rebuild(context, pickle.loads(content))
+    def read(self) -> Any:
+        """None if there is nothing that can be trusted."""
+        if self._folder:
+            with suppress(OSError), (self._folder / self._name).open("rb") as file:
+                checksum, content = file.read(CHECKSUM_LENGTH), file.read()
+                if _is_private(os.fstat(file.fileno())) and checksum == self._checksum(content):
+                    return pickle.loads(content)
         return None
 
+    def write(self, reduce: Callable[[], object]) -> None:
+        if self._folder:
+            unsaved = suppress(OSError, RuntimeError, pickle.PicklingError)
+            with unsaved, tempfile.TemporaryDirectory(dir=self._folder) as folder:
+                staged, content = Path(folder, "kernel"), serialize.dumps(reduce())
+                staged.write_bytes(self._checksum(content) + content)
+                staged.chmod(0o600)
+                staged.replace(self._folder / self._name)
+
+
+class _DispatcherCache(NullCache):
+    def __init__(self, name: str, reduce: Callable[[Compiled], object], rebuild: Callable[..., Compiled]) -> None:
+        self._file, self._reduce, self._rebuild = KernelFile(name), reduce, rebuild
+
+    def load_overload(self, signature: object, context: Any) -> Compiled | None:
+        stored = self._file.read()
+        return None if stored is None else self._rebuild(context, stored)
+
     def save_overload(self, signature: object, compiled: Compiled) -> None:
-        unsaved = suppress(OSError, RuntimeError, pickle.PicklingError)
-        with unsaved, tempfile.TemporaryDirectory(dir=self._path.parent) as folder:
-            staged, content = Path(folder, "kernel"), serialize.dumps(self._reduce(compiled))
-            staged.write_bytes(self._checksum(content) + content)
-            staged.chmod(0o600)
-            staged.replace(self._path)
+        self._file.write(lambda: self._reduce(compiled))
+
+
+def name_for(key: object) -> str:
+    """`key` says all that the code depends on, the hardware included."""
+    return f"kernel_{digest(TOOLCHAIN, key, size=16)}"
+
+
+def once(name: str, make: Callable[[], T]) -> T:
+    """Threads that want different kernels do not wait for each other here."""
+    with _locks.setdefault(name, Lock()):
+        if name not in _kernels:
+            _kernels[name] = make()
+    return _kernels[name]
 
 
 def compiled(
     key: object,
     make: Callable[[], Dispatcher],
+    signature: str,
     reduce: Callable[[Compiled], object],
     rebuild: Callable[..., Compiled],
 ) -> Dispatcher:
-    """`key` says all that the code depends on, the hardware included. `make` gives a dispatcher not yet compiled."""
-    name = digest(TOOLCHAIN, key, size=16)
-    if name not in _dispatchers:
-        with _lock:
-            if name not in _dispatchers:
-                dispatcher = make()
-                # Kernels from many processes meet in one, where their symbols must differ.
-                dispatcher.py_func.__qualname__ = f"kernel_{name}"
-                if folder := cache_folder():
-                    dispatcher._cache = KernelFile(folder / f"{name}.kernel", reduce, rebuild)
-                dispatcher.compile(SIGNATURE)
-                dispatcher.disable_compile()
-                _dispatchers[name] = dispatcher
-    return _dispatchers[name]
+    """`make` gives a dispatcher not yet compiled."""
+    name = name_for(key)
+
+    def ready() -> Dispatcher:
+        dispatcher = make()
+        # Kernels from many processes meet in one, where their symbols must differ.
+        dispatcher.py_func.__qualname__ = name
+        dispatcher._cache = _DispatcherCache(name, reduce, rebuild)
+        dispatcher.compile(signature)
+        dispatcher.disable_compile()
+        return dispatcher
+
+    return once(name, ready)

@@ -4,17 +4,15 @@ import platform
 from functools import cache
 from pathlib import Path
 
-import numba
 import numpy as np
-from llvmlite import binding
-from numba.core.compiler import CompileResult
 
+from fastgtd.codegen.block import Arrays, Block
 from fastgtd.codegen.layout import Layout, Place
-from fastgtd.codegen.loop import block_function
+from fastgtd.codegen.loop import ELEMENTS, advance
 from fastgtd.codegen.packing import rounded_up
 from fastgtd.codegen.plan import KernelPlan, is_wide
-from fastgtd.devices import cache as kernel_cache
 from fastgtd.devices.base import Kernel, UnitLimits, Workload, available_cores
+from fastgtd.devices.native import NativeKernel, register_lanes, target
 from fastgtd.experience.source import can_sample_together
 from fastgtd.ir import lookups
 from fastgtd.ir import operations as ops
@@ -27,35 +25,11 @@ STEP_SECONDS = 8e-9  # what a step of a block takes at the least
 
 
 @cache
-def target() -> tuple[str, str]:
-    """The processor that Numba compiles for, and its features."""
-    name, features = numba.config.CPU_NAME, numba.config.CPU_FEATURES
-    return (
-        name or binding.get_host_cpu_name(),
-        binding.get_host_cpu_features().flatten() if features is None else features,
-    )
-
-
-def register_lanes() -> int:
-    return 8 if "+avx512f" in target()[1].split(",") else 4
-
-
-@cache
 def processor_name() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     model = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "")
     return f"{model or platform.processor() or platform.machine()} ({target()[0]})"
-
-
-def _dispatcher(plan: KernelPlan) -> kernel_cache.Dispatcher:
-    advance = block_function(plan, permutes=register_lanes() == lookups.LANES)
-
-    def kernel(source, evaluation, job, state, diverged_at, curves, scratch, n_blocks):  # type: ignore[no-untyped-def]
-        for block in range(n_blocks):
-            advance(source, evaluation, job, state, diverged_at, curves, scratch, block)
-
-    return numba.njit(nogil=True, no_cfunc_wrapper=True)(kernel)
 
 
 class Cpu:
@@ -120,13 +94,7 @@ class Cpu:
         return 1 if layout.per_thread else layout.lanes * max(1, runs // layout.lanes)
 
     def compile(self, plan: KernelPlan, source_words: int) -> Kernel:
-        kernel = kernel_cache.compiled(
-            (plan.key, target()),
-            lambda: _dispatcher(plan),
-            CompileResult._reduce,
-            lambda context, payload: CompileResult._rebuild(context, *payload),
-        )
-        return lambda arrays, n_blocks: kernel(*arrays, n_blocks)
+        return NativeKernel(plan.key, lambda arrays, block: advance(Block(plan, Arrays(*arrays), block)), ELEMENTS)
 
     def upload(self, array: np.ndarray) -> np.ndarray:
         return array

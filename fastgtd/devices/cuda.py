@@ -7,19 +7,27 @@ from functools import cache, partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from types import ModuleType
+from typing import Any
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
 
+from fastgtd.codegen import loop
+from fastgtd.codegen.block import Arrays, Block
 from fastgtd.codegen.layout import Layout, Place
-from fastgtd.codegen.loop import block_function
 from fastgtd.codegen.plan import KernelPlan
 from fastgtd.devices import cache as kernel_cache
 from fastgtd.devices.base import Buffer, Kernel, UnitLimits, Workload, available_cores
 from fastgtd.errors import InputError, optional_module
+from fastgtd.ir.assembler import INT, Code, Memory, Value
 
 THREADS = 128
 # Tables up to this many words are copied to shared memory, which leaves room for several blocks a multiprocessor.
 MOST_SHARED_WORDS = 2048
+# Of a kernel: the arrays, and the number of threads.
+SIGNATURE = f"void({', '.join('i8[::1]' if each == INT else 'f8[::1]' for each in loop.ELEMENTS)}, i8)"
 FUNCTIONS = {
     "fmuladd": "llvm.fma.f64",
     "sqrt": "llvm.sqrt.f64",
@@ -36,8 +44,25 @@ def _cuda() -> ModuleType:
     return optional_module("numba.cuda", "cuda")
 
 
+def _thread_function(plan: KernelPlan) -> Callable[..., None]:
+    """`advance(*arrays, block)`, for a kernel to call."""
+
+    def write(context: Any, builder: ir.IRBuilder, signature: Any, args: Sequence[ir.Value]) -> ir.Value:
+        code = Code(builder, functions=FUNCTIONS)
+        arrays = (context.make_array(kind)(context, builder, value) for kind, value in zip(signature.args, args))
+        memories = (Memory(code, array.data, element) for element, array in zip(loop.ELEMENTS, arrays))
+        loop.advance(Block(plan, Arrays(*memories), Value(code, args[-1])))
+        return context.get_dummy_value()
+
+    @intrinsic
+    def typed(_, source, evaluation, job, state, diverged_at, curves, scratch, block):  # type: ignore[no-untyped-def]
+        return types.none(source, evaluation, job, state, diverged_at, curves, scratch, types.int64), write
+
+    return typed
+
+
 def kernel_function(plan: KernelPlan, shares_tables: bool) -> Callable[..., None]:
-    cuda, advance = _cuda(), block_function(plan, FUNCTIONS)
+    cuda, advance = _cuda(), _thread_function(plan)
 
     def from_global(source, evaluation, job, state, diverged_at, curves, scratch, n_runs):  # type: ignore[no-untyped-def]
         run = cuda.grid(1)
@@ -122,12 +147,17 @@ class Cuda:
         self.require()
         from numba.cuda.dispatcher import _Kernel
 
+        def rebuilt(context: Any, payload: dict[str, Any]) -> kernel_cache.Compiled:
+            context.refresh()
+            return _Kernel._rebuild(**payload)
+
         cuda, shares_tables = _cuda(), source_words <= MOST_SHARED_WORDS
         kernel = kernel_cache.compiled(
             (plan.key, shares_tables, version("numba-cuda"), tuple(cuda.get_current_device().compute_capability)),
             lambda: cuda.jit(kernel_function(plan, shares_tables)),
+            SIGNATURE,
             _Kernel._reduce_states,
-            lambda _, payload: _Kernel._rebuild(**payload),
+            rebuilt,
         )
         return partial(launch, kernel)
 

@@ -9,6 +9,7 @@ from fastgtd.codegen.layout import Layout
 from fastgtd.codegen.plan import KernelPlan
 from fastgtd.devices import Device, find_device
 from fastgtd.devices.base import Workload
+from fastgtd.engine.deferred import DeferredSimulation
 from fastgtd.engine.simulation import Simulation
 from fastgtd.engine.start import initial_state
 from fastgtd.evaluation.exact import Evaluation
@@ -42,4 +43,6 @@ def simulate(
     transitions, truth = source.tables(program, layout), evaluation.tables(program, layout)
     plan = _plan(program, transitions.sampler, truth.monitor, layout)
     state = initial_state(plan, transitions, truth, schedule, settings, n_settings, seeds, initial or {})
-    return Simulation(plan, device, schedule, transitions.words, truth.words, state)
+    return (DeferredSimulation if truth.deferred else Simulation)(
+        plan, device, schedule, transitions.words, truth, state
+    )

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,9 @@ from fastgtd.codegen.packing import aligned, rounded_up
 from fastgtd.codegen.plan import KernelPlan
 from fastgtd.codegen.protocols import NEVER
 from fastgtd.devices import Device
+from fastgtd.devices.base import Buffer
 from fastgtd.engine.start import RunState
+from fastgtd.evaluation.exact import EvaluationTables
 from fastgtd.evaluation.schedule import Schedule, events
 from fastgtd.ir.leaves import Table
 
@@ -38,7 +40,7 @@ class Simulation:
         device: Device,
         schedule: Schedule,
         source: np.ndarray,
-        truth: np.ndarray,
+        truth: EvaluationTables,
         state: RunState,
     ) -> None:
         self.plan, self.device, self.schedule, self.now = plan, device, schedule, 0
@@ -51,13 +53,15 @@ class Simulation:
         self.compile_seconds = time.perf_counter() - started
         self._arrays = Arrays(
             device.upload(source),
-            device.upload(truth),
+            device.upload(truth.words),
             None,
             device.upload(state.words.reshape(-1)),
             device.upload(self.diverged_at),
-            device.empty(self.diverged_at.size * len(schedule.checkpoints) * len(plan.monitor.errors)),
+            None,
             device.upload(self._scratch()),
         )
+        # On the device, as [run, checkpoint, error].
+        self.curves = device.empty(self.diverged_at.size * len(schedule.checkpoints) * len(plan.monitor.errors))
         self._state: RunState | None = state
         self._blocks: dict[str, np.ndarray] = {}
         self._n_arranged = -1
@@ -85,19 +89,14 @@ class Simulation:
     def variable(self, name: str) -> np.ndarray:
         return self.state.variable(name)
 
-    @property
-    def curves(self) -> object:
-        """On the device, as [run, checkpoint, error]."""
-        return self._arrays.curves
-
     def snapshot(self) -> Snapshot:
-        return Snapshot(self.now, self.state.words, self.diverged_at, self.device.download(self._arrays.curves))
+        return Snapshot(self.now, self.state.words, self.diverged_at, self.device.download(self.curves))
 
     def restore(self, snapshot: Snapshot) -> None:
         self.now, self.state.words[:], self.diverged_at = snapshot.now, snapshot.state, snapshot.diverged_at.copy()
         self.commit()
-        diverged_at, curves = (self.device.upload(each) for each in (self.diverged_at, snapshot.curves.copy()))
-        self._arrays = self._arrays._replace(diverged_at=diverged_at, curves=curves)
+        self._arrays = self._arrays._replace(diverged_at=self.device.upload(self.diverged_at))
+        self.curves = self.device.upload(snapshot.curves.copy())
 
     def _arranged(self) -> dict[str, np.ndarray]:
         """The live runs, cut into blocks."""
@@ -125,15 +124,18 @@ class Simulation:
 
     def advance(self, stop: int) -> None:
         """To step `stop`, or until every run has diverged."""
-        schedule = self.schedule
         while self.now < stop and not self.is_finished:
-            end, blocks = min(stop, self.now + schedule.longest_launch(self.now)), self._arranged()
-            launch = Launch(
-                self.now, end, schedule.steps, schedule.check_stride, len(schedule.checkpoints), self._capacity
-            )
-            job = JOB.write({"launch": launch, **blocks, **events(schedule, self.now, end)})
-            self._kernel(self._arrays._replace(job=self.device.upload(job)), len(blocks["bounds"]) - 1)
-            self.now, self.diverged_at, self._state = end, self.device.download(self._arrays.diverged_at), None
+            self._launch(min(stop, self.now + self.schedule.longest_launch(self.now)))
+
+    def _launch(self, stop: int) -> None:
+        self._run_kernel(stop, events(self.schedule, self.now, stop), self.curves, len(self.schedule.checkpoints))
+
+    def _run_kernel(self, stop: int, due: Mapping[str, np.ndarray], curves: Buffer, n_points: int) -> None:
+        schedule, blocks = self.schedule, self._arranged()
+        launch = Launch(self.now, stop, schedule.steps, schedule.check_stride, n_points, self._capacity)
+        job = self.device.upload(JOB.write({"launch": launch, **blocks, **due}))
+        self._kernel(self._arrays._replace(job=job, curves=curves), len(blocks["bounds"]) - 1)
+        self.now, self.diverged_at, self._state = stop, self.device.download(self._arrays.diverged_at), None
 
     def finish(
         self,

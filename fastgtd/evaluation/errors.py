@@ -52,6 +52,24 @@ def measure(block: Block, by_state: bool, weight: Value, checkpoint: Value) -> N
                 block.arrays.curves[point + number] = block.statistic(position, LATEST, number)
 
 
+def record_weights(block: Block, place: Value) -> None:
+    """Copies each run's reported weights to the curves, as [run, place, policy, weight]."""
+    code, plan, program = block.code, block.plan, block.plan.program
+    policies, lanes = plan.sampler.shape.policies, block.layout.lanes
+    weights = summed(program.true_terms(program.leaves[program.reported][0]))
+    for index in block.chunks():
+        # Spare lanes repeat the last run.
+        runs = [block.runs[code.least(index * lanes + lane, block.size - 1)] for lane in range(lanes)]
+        for policy in code.loop(policies):
+            starts = (((run * block.launch.checkpoints + place) * policies + policy) * program.size for run in runs)
+            records, chunk = list(map(block.arrays.curves.at, starts)), block.plain_chunk(index, policy)
+            chunk.prepare([weights])
+            for span in chunk.spans(program.size):
+                (values,) = chunk.elements([weights], span, {})
+                for lane, record in enumerate(records):
+                    record.store(span.position, values.lane(lane) if lanes > 1 else values, span.width)
+
+
 def _mean_over_policies(block: Block, index: Index, number: int) -> Value:
     code, policies = block.code, block.plan.sampler.shape.policies
     total = Variable(code, 0.0, block.layout.lanes)

@@ -1,8 +1,9 @@
 """Evaluation against a finite task's exact values."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,11 +14,16 @@ from fastgtd.codegen.packing import Pack, padded, rounded_up
 from fastgtd.codegen.plan import is_wide
 from fastgtd.codegen.protocols import Monitor
 from fastgtd.evaluation import divergence, errors
+from fastgtd.evaluation.batches import ErrorTables, error_tables
 from fastgtd.evaluation.schedule import Schedule, sums_by_state
 from fastgtd.experience.finite import FiniteSource
 from fastgtd.ir.assembler import Value
 from fastgtd.learning.program import Program
 from fastgtd.theory.geometry import Geometry, geometry
+
+# Past this, the errors of a sparse task are worked out in batches. Changing it changes their last bits.
+MOST_FEATURES_IN_PLACE = 512
+_known_errors: WeakKeyDictionary[Geometry, dict[tuple[str, ...], ErrorTables]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,8 @@ class EvaluationTables:
     monitor: Monitor
     words: np.ndarray  # as `monitor.pack` wrote them
     value_bounds: np.ndarray  # for each task, what no true value exceeds
+    # For each task and policy, if the monitor only records the weights.
+    deferred: Sequence[Sequence[ErrorTables]] = ()
 
 
 class Evaluation(Protocol):
@@ -39,6 +47,7 @@ class ProbeMonitor:
 
     errors: tuple[str, ...] = ()
     by_state: bool = False  # the value error is summed over states, not taken from a triangular factor
+    defers: bool = False  # the weights go on the curves in place of the errors
     pack = Pack(
         probes_per_task="i8",
         probes="u4",  # the feature rows on which the magnitude is taken
@@ -59,7 +68,10 @@ class ProbeMonitor:
         return divergence.check(block, t)
 
     def measure(self, block: Block, weight: Value, checkpoint: Value) -> None:
-        errors.measure(block, self.by_state, weight, checkpoint)
+        if self.defers:
+            errors.record_weights(block, checkpoint)
+        else:
+            errors.measure(block, self.by_state, weight, checkpoint)
 
 
 @dataclass(frozen=True)
@@ -69,9 +81,11 @@ class ExactEvaluation:
     errors: tuple[str, ...] = ()
 
     def tables(self, program: Program, layout: Layout) -> EvaluationTables:
-        wide = is_wide(program)
-        by_state = "rmsve" in self.errors and (not program.model.is_linear or sums_by_state(self.source.prototype))
-        monitor, height = ProbeMonitor(self.errors, by_state), errors.panel_height(wide, layout)
+        wide, task, is_linear = is_wide(program), self.source.prototype, program.model.is_linear
+        is_large = is_linear and task.is_sparse and task.n_features > MOST_FEATURES_IN_PLACE and sums_by_state(task)
+        defers = is_large and bool(self.errors)
+        by_state = "rmsve" in self.errors and not defers and (not is_linear or sums_by_state(task))
+        monitor, height = ProbeMonitor(self.errors, by_state, defers), errors.panel_height(wide, layout)
         key = monitor, height, wide, self.source.learns
         return self.source.remembered("evaluation", key, lambda: self._tables(monitor, height, wide))
 
@@ -88,10 +102,18 @@ class ExactEvaluation:
         if monitor.by_state:
             truths = (np.array([(g.distribution[p], g.true_values[p]) for g in row]) for row, p in zip(spaces, probes))
             tables["truth"] = [padded(truth.transpose(2, 0, 1), count) for truth in truths]
-        if factored := monitor.errors[monitor.by_state :]:
+        if (factored := monitor.errors[monitor.by_state :]) and not monitor.defers:
             tables["triangles"] = _panels([each for row in spaces for each in row], factored, height)
         bounds = np.array([max(each.value_bound for each in row) for row in spaces])
-        return EvaluationTables(monitor, monitor.pack.write(tables), bounds)
+        deferred = [[_error_tables(each, monitor.errors) for each in row] for row in spaces if monitor.defers]
+        return EvaluationTables(monitor, monitor.pack.write(tables), bounds, deferred)
+
+
+def _error_tables(space: Geometry, names: tuple[str, ...]) -> ErrorTables:
+    known = _known_errors.setdefault(space, {})
+    if names not in known:
+        known[names] = error_tables(space, names)
+    return known[names]
 
 
 def _panels(spaces: list[Geometry], names: tuple[str, ...], height: int) -> np.ndarray:

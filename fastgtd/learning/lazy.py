@@ -26,7 +26,7 @@ from fastgtd.learning.program import Program
 # These decide where results are rounded, so changing them changes the last bits.
 MOST_EAGER_FEATURES, FEWEST_PER_ACTIVE, MOST_VECTORS = 512, 32, 6
 # Reading V loses as many bits as a pivot of T has moved from 1.
-PIVOT_RANGE, LARGEST_ENTRY = 2.0**16, 1e100
+PIVOT_RANGE, LARGEST_ENTRY = 2.0**20, 1e100
 # For each vector, how it is made of others.
 Matrix = dict[Node, Linear]
 

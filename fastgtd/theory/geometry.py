@@ -50,9 +50,9 @@ class Geometry:
         dynamics = dynamics_for(task, learns)
         self._dynamics, self._policy, self._model = dynamics, policy, task.model
         self._by_action = learns != "state_values"
-        self._worth = (dynamics.action_values if self._by_action else dynamics.state_values)[policy]
+        self.worth = (dynamics.action_values if self._by_action else dynamics.state_values)[policy]
         self.features = task.feature_rows
-        self.true_values = self._worth.values
+        self.true_values = self.worth.values
         if not (dynamics.distribution * dynamics.active[policy]).any():
             raise InputError(f"In the long run the behavior never visits a state where policy {policy} is active.")
         self.distribution = shares(weighting, dynamics, policy, self._by_action)
@@ -61,31 +61,36 @@ class Geometry:
         if self._by_action:
             self.reachable = (self.reachable[:, None] & dynamics.allowed).ravel()
         # R·H, which no true value can exceed.
-        self.value_bound = dynamics.largest_reward * self._worth.horizon[self.reachable].max()
+        self.value_bound = dynamics.largest_reward * self.worth.horizon[self.reachable].max()
 
     @property
     def sampled(self) -> "Geometry":
         """The same, weighted as the behavior's samples are, which is what decides where a rule goes."""
         return self._sampled or self
 
+    @property
+    def mean_over_actions(self) -> sparse.csr_array | None:
+        """Takes action values to the target's state values. None if the rows are states already."""
+        if not self._by_action:
+            return None
+        target = self._dynamics.targets[self._policy]
+        row_starts = np.arange(0, target.size + 1, target.shape[1])
+        return sparse.csr_array((target.ravel(), np.arange(target.size), row_starts))
+
     @cached_property
     def _state_features(self) -> Rows:
         """Each state's features; with action values, their mean under the target."""
-        if not self._by_action:
-            return self.features
-        target = self._dynamics.targets[self._policy]
-        row_starts = np.arange(0, target.size + 1, target.shape[1])
-        return sparse.csr_array((target.ravel(), np.arange(target.size), row_starts)) @ self.features
+        return self.mean_over_actions @ self.features if self._by_action else self.features
 
     @cached_property
     def _difference(self) -> Rows:
         """(I − P)X."""
         if not self._model.is_linear:
             raise InputError("This task's values are not linear in the weights, so only rmsve is defined.")
-        return self.features - self._worth.discounted @ self._state_features
+        return self.features - self.worth.discounted @ self._state_features
 
     @cached_property
-    def _weighted(self) -> Rows:
+    def weighted_features(self) -> Rows:
         """XᵀD."""
         if self.features.shape[1] > MOST_DENSE_FEATURES:
             raise InputError(
@@ -96,15 +101,15 @@ class Geometry:
 
     @cached_property
     def A(self) -> np.ndarray:
-        return dense(self._weighted @ self._difference)
+        return dense(self.weighted_features @ self._difference)
 
     @cached_property
     def b(self) -> np.ndarray:
-        return self._weighted @ self._worth.reward
+        return self.weighted_features @ self.worth.reward
 
     @cached_property
     def C(self) -> np.ndarray:
-        return dense(self._weighted @ self.features)
+        return dense(self.weighted_features @ self.features)
 
     @cached_property
     def _cholesky(self) -> tuple[np.ndarray, np.ndarray]:
@@ -135,7 +140,7 @@ class Geometry:
     @cached_property
     def projection(self) -> np.ndarray:
         """Π = XC⁺XᵀD."""
-        return self._whitened(dense(self.features).T).T @ self._whitened(dense(self._weighted))
+        return self._whitened(dense(self.features).T).T @ self._whitened(dense(self.weighted_features))
 
     @cached_property
     def _projected_residual(self) -> tuple[np.ndarray, np.ndarray]:
@@ -151,7 +156,7 @@ class Geometry:
             case "rmspbe":
                 return self._projected_residual
             case "rmsbe":
-                return _scaled(root, self._difference), root * self._worth.reward
+                return _scaled(root, self._difference), root * self.worth.reward
         dynamics, policy = self._dynamics, self._policy
         state, _, _, next_state = dynamics.outcomes
         if self._by_action:

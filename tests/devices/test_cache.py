@@ -11,11 +11,12 @@ from tests.support import python
 
 RUN = """
 import fastgtd
-from fastgtd.devices import cache
+from fastgtd.devices import native
+written, write = [], native._text
+native._text = lambda *arguments: written.append(1) or write(*arguments)
 sweep = {"steps": 10, "seeds": 1, "task": "two_state", "algorithm": {"name": "td", "alpha": 0.1}}
 error = fastgtd.run(sweep).runs["final_rmsve"][0]
-(kernel,) = cache._dispatchers.values()
-print(error, "hit" if kernel.stats.cache_hits else "compiled")
+print(error, "compiled" if written else "hit")
 """
 
 
@@ -23,12 +24,13 @@ def test_racing_processes_leave_one_kernel_and_a_flipped_bit_is_never_run(tmp_pa
     monkeypatch.setenv("FASTGTD_CACHE", str(tmp_path))
     racers = [subprocess.Popen([sys.executable, "-c", RUN], stdout=subprocess.PIPE, text=True) for _ in range(2)]
     (error,) = {racer.communicate()[0].split()[0] for racer in racers}
-    (entry,) = tmp_path.iterdir()
+    assert len(list(tmp_path.iterdir())) == len(["the block function", "the loop"])
     assert python(RUN).split() == [error, "hit"]
 
-    content = bytearray(entry.read_bytes())
-    content[len(content) // 3] ^= 1
-    entry.write_bytes(content)
+    for entry in tmp_path.iterdir():
+        content = bytearray(entry.read_bytes())
+        content[len(content) // 3] ^= 1
+        entry.write_bytes(content)
     assert python(RUN).split() == [error, "compiled"]
 
 
@@ -48,8 +50,8 @@ def test_numbas_own_cache_folder_is_never_used_nor_a_kernel_that_anyone_can_writ
     folders = {"NUMBA_CACHE_DIR": str(tmp_path / "everyones"), "FASTGTD_CACHE": str(tmp_path / "own")}
     python(RUN, **folders)
     assert not any((tmp_path / "everyones").iterdir())
-    (entry,) = (tmp_path / "own").iterdir()
-    entry.chmod(0o666)
+    for entry in (tmp_path / "own").iterdir():
+        entry.chmod(0o666)
     assert python(RUN, **folders).endswith("compiled")
 
 

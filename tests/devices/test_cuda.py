@@ -11,7 +11,6 @@ import pytest
 
 import fastgtd
 from fastgtd.algorithms import RULES, find_rule
-from fastgtd.codegen.loop import SIGNATURE
 from fastgtd.codegen.plan import KernelPlan
 from fastgtd.devices import cpu, cuda
 from fastgtd.evaluation.exact import ExactEvaluation
@@ -105,7 +104,7 @@ def ptx_of(task, name, setting, shares_tables):
     plan = KernelPlan(
         program, source.tables(program, layout).sampler, evaluation.tables(program, layout).monitor, layout
     )
-    return compile_ptx(cuda.kernel_function(plan, shares_tables), SIGNATURE, cc=(8, 0))[0]
+    return compile_ptx(cuda.kernel_function(plan, shares_tables), cuda.SIGNATURE, cc=(8, 0))[0]
 
 
 @fastgtd.rule(matrices={"m": 1.0})

@@ -143,8 +143,7 @@ from fastgtd.devices import cache
 from tests.support import runs
 cache.cache_folder = lambda: None
 print(runs("baird", {"name": "tdc", "alpha": [0.005, 0.006], "beta": 0.05})["final_rmsve"][0])
-(kernel,) = cache._dispatchers.values()
-(assembly,) = kernel.inspect_asm().values()
+(assembly,) = (each[0].get_asm_str() for each in cache._kernels.values() if isinstance(each, tuple))
 print(bool(re.search(r"[\\s$]_?fma\\b", assembly)))
 """
     error, calls_fma = python(code, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="").split()

@@ -26,9 +26,9 @@ def test_a_copy_of_tdc_gives_the_same_rows_from_the_same_kernel():
 
     setting = {"alpha": 0.005, "eta": 10, "lam": 0.5}
     ours = runs("baird", {"name": "tdc", **setting})
-    kernels = len(cache._dispatchers)
+    kernels = len(cache._kernels)
     assert_same(runs("baird", {"name": my_tdc, **setting}), ours, ignore=["config_id", "algorithm"])
-    assert len(cache._dispatchers) == kernels
+    assert len(cache._kernels) == kernels
 
 
 @fastgtd.rule(vectors={"anchor": "w", "scale": 1}, scalars={"mean": "prior"}, matrices={"m": 0.5})

@@ -1,0 +1,107 @@
+"""A simulation whose kernel records weights, and whose errors are worked out between launches."""
+
+import time
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+
+from fastgtd.codegen.packing import aligned, rounded_up
+from fastgtd.codegen.plan import KernelPlan
+from fastgtd.codegen.protocols import NEVER
+from fastgtd.devices import Device
+from fastgtd.devices.native import NativeKernel, register_lanes
+from fastgtd.engine.simulation import Simulation
+from fastgtd.engine.start import RunState
+from fastgtd.evaluation import batches
+from fastgtd.evaluation.batches import Batch, ErrorTables
+from fastgtd.evaluation.errors import LATEST, SUM
+from fastgtd.evaluation.exact import EvaluationTables
+from fastgtd.evaluation.schedule import Schedule, events
+from fastgtd.ir.assembler import Memory, Value
+
+RECORDED_BYTES = 16_000_000
+
+
+@cache
+def _error_kernel() -> tuple[NativeKernel, int]:
+    """And its lanes. Its sums fill three quarters of the registers."""
+    lanes = 32 if register_lanes() == 8 else 8
+
+    def write(arrays: Sequence[Memory], number: Value) -> None:
+        batches.write_errors(Batch(*arrays), number, lanes)
+
+    return NativeKernel("errors of a batch", write, batches.ELEMENTS), lanes
+
+
+def errors_of(tables: ErrorTables, weights: np.ndarray, offsets: np.ndarray, n_errors: int) -> np.ndarray:
+    """As [vector, error], for the vectors that start at `offsets` in `weights`."""
+    kernel, lanes = _error_kernel()
+    filled = np.resize(offsets, rounded_up(len(offsets), lanes))
+    errors = np.empty((len(filled) // lanes, n_errors, lanes))
+    kernel([tables.words, tables.factor, filled, weights, errors, aligned(tables.work_length * lanes)], len(errors))
+    return errors.swapaxes(1, 2).reshape(-1, n_errors)[: len(offsets)]
+
+
+class DeferredSimulation(Simulation):
+    def __init__(
+        self,
+        plan: KernelPlan,
+        device: Device,
+        schedule: Schedule,
+        source: np.ndarray,
+        truth: EvaluationTables,
+        state: RunState,
+    ) -> None:
+        super().__init__(plan, device, schedule, source, truth, state)
+        started = time.perf_counter()
+        _error_kernel()
+        self.compile_seconds += time.perf_counter() - started
+        self._tables = truth.deferred
+        numbers = self.diverged_at.size * plan.sampler.shape.policies * plan.program.size
+        self._room = max(RECORDED_BYTES // (8 * numbers), 1)
+        self._records = device.empty(numbers * self._room)
+
+    def _launch(self, stop: int) -> None:
+        schedule, were_alive = self.schedule, self.diverged_at == NEVER
+        stop = min(stop, self.now + self._room * schedule.stride)
+        if len(steps := events(schedule, self.now, stop)["event_step"]) > self._room + 1:
+            stop = int(steps[self._room - 1])
+        due = events(schedule, self.now, stop)
+        self._run_kernel(stop, due | {"event_checkpoint": np.arange(len(due["event_step"]))}, self._records, self._room)
+
+        steps, weights, checkpoints = (due[f"event_{name}"][:-1] for name in ("step", "weight", "checkpoint"))
+        if not len(steps):
+            return
+        ends = np.where(self.diverged_at == NEVER, stop, self.diverged_at)
+        errors = self._errors(were_alive[:, None] & (steps <= ends[:, None]))
+        curves = self.device.download(self.curves).reshape(len(errors), len(schedule.checkpoints), -1)
+        curves[np.ix_(were_alive, checkpoints[checkpoints >= 0])] = errors[were_alive][:, checkpoints >= 0]
+        self.curves = self.device.upload(curves.reshape(-1))
+        for number in range(errors.shape[-1]):
+            total, of_error = (
+                self.state.column(SUM, number),
+                errors[..., number].reshape(self.n_settings, self.n_seeds, -1),
+            )
+            # One after another, so that the sum does not depend on where launches end.
+            with np.errstate(all="ignore"):
+                total[:] = np.cumsum(np.dstack([total, of_error * weights]), axis=-1)[..., -1]
+            self.state.column(LATEST, number)[:] = of_error[..., -1]
+        self.commit()
+
+    def _errors(self, is_recorded: np.ndarray) -> np.ndarray:
+        """As [run, event, error], and infinite where the run had stopped."""
+        n_errors, policies = len(self.plan.monitor.errors), self.plan.sampler.shape.policies
+        records, errors = self.device.download(self._records), np.full((*is_recorded.shape, n_errors), np.inf)
+        for number, of_task in enumerate(self._tables):
+            # With several tasks, each seed has its own.
+            stride = len(self._tables)
+            run, event = np.nonzero(is_recorded[number::stride])
+            run = run * stride + number
+            first = (run * self._room + event) * policies
+            found = (
+                errors_of(each, records, (first + policy) * self.plan.program.size, n_errors)
+                for policy, each in enumerate(of_task)
+            )
+            errors[run, event] = sum(found) * (1 / policies)
+        return errors

@@ -1,0 +1,156 @@
+"""The errors of a large sparse task, for a batch of weight vectors at a time.
+
+A learning kernel may hold one run in its lanes, and then measures at a small share of the processor's speed. So it
+only records its weights, and this code takes many of them side by side. It follows the errors' definitions through
+sparse products, and needs just one dense factor, that of C.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from fastgtd.codegen.packing import Pack, padded, rounded_up
+from fastgtd.ir.assembler import FLOAT, INT, Cells, Index, Memory, Value, Variable
+from fastgtd.theory.geometry import Geometry
+
+# Added to C's unit diagonal, since features are often dependent. It moves RMSPBE by this over C's smallest eigenvalue.
+JITTER = 1e-12
+HEIGHT = 6  # rows of the factor that are taken together
+# The work array starts with w and 1. Each row of a sparse matrix over it appends a number.
+TABLES = Pack(
+    sizes="i8",  # the weights, the rows, the errors, and the last rows that the factor acts on
+    row_starts="i8",
+    columns="u4",
+    values="f8",
+    spans="i8",  # [error, 3]: where its numbers start in the work array, how many there are, and their place in `terms`
+    terms="f8",  # [number, 2]: the weight of its square, and what is taken from it first
+)
+
+
+class Batch(NamedTuple):
+    tables: Memory
+    factor: Memory  # lower triangular, row by row
+    offsets: Memory  # of each vector in `weights`
+    weights: Memory
+    errors: Memory
+    work: Memory
+
+
+ELEMENTS = (INT, FLOAT, INT, FLOAT, FLOAT, FLOAT)
+
+
+@dataclass(frozen=True)
+class ErrorTables:
+    words: np.ndarray
+    factor: np.ndarray
+    work_length: int
+
+
+def _whitening(space: Geometry) -> tuple[sparse.csr_array, np.ndarray]:
+    """The G and the L for which RMSPBE is the length of Gδ, once L⁻¹ has been applied to its last elements."""
+    from scipy.linalg import lapack
+
+    weighted = sparse.csr_array(space.weighted_features)
+    gram = weighted @ space.features
+    lengths = np.sqrt(gram.diagonal())
+    seen = np.flatnonzero(lengths)
+    # A feature that shares no state with another needs no factor, so a table needs none at all.
+    is_coupled = np.diff(gram.indptr)[seen] > 1
+    order, count = seen[np.argsort(is_coupled, kind="stable")], int(is_coupled.sum())
+    size = rounded_up(count, HEIGHT)
+    choice = sparse.csr_array(
+        (1 / lengths[order], (np.arange(len(order)), order)), (len(order) + size - count, len(lengths))
+    )
+    coupled, jitter = choice[len(order) - count :], JITTER
+    while True:
+        factor = (coupled @ gram @ coupled.T + jitter * sparse.eye_array(size)).toarray(order="C")
+        if not size or not lapack.dpotrf(factor.T, overwrite_a=True, clean=False)[1]:
+            return choice @ weighted, factor
+        jitter *= 10
+
+
+def error_tables(space: Geometry, errors: Sequence[str]) -> ErrorTables:
+    n_rows, size = space.features.shape
+    stages: list[sparse.csr_array] = []
+    ends = [size + 1]
+
+    def appended(*blocks: tuple[int, sparse.sparray]) -> int:
+        """Sums each matrix times the numbers from its start, and gives where the result starts."""
+        parts = [sparse.csr_array(matrix) for _, matrix in blocks]
+        shape = parts[0].shape[0], ends[-1]
+        shifted = (sparse.csr_array((m.data, m.indices + at, m.indptr), shape) for m, (at, _) in zip(parts, blocks))
+        stages.append(sum(shifted, sparse.csr_array(shape)))
+        ends.append(ends[-1] + shape[0])
+        return ends[-2]
+
+    values, factor = appended((0, space.features)), np.zeros((0, 0))
+    spans = {"rmsve": (values, np.column_stack([space.distribution, space.true_values]))}
+    if set(errors) != {"rmsve"}:
+        worth, mean = space.worth, space.mean_over_actions
+        following = values if mean is None else appended((values, mean))
+        gaps = appended(
+            (following, worth.discounted), (values, -sparse.eye_array(n_rows)), (size, worth.reward[:, None])
+        )
+        spans["rmsbe"] = gaps, padded(space.distribution[:, None], n_rows, 2)
+    if "rmspbe" in errors:
+        projection, factor = _whitening(space)
+        spans["rmspbe"] = appended((gaps, projection)), np.tile([1.0, 0], (projection.shape[0], 1))
+    starts, terms = zip(*map(spans.get, errors))
+    counts = list(map(len, terms))
+    words = TABLES.write(
+        {
+            "sizes": [size, ends[-1] - ends[0], len(errors), len(factor)],
+            "row_starts": np.cumsum(np.concatenate([[0], *(np.diff(each.indptr) for each in stages)])),
+            "columns": np.concatenate([each.indices for each in stages]),
+            "values": np.concatenate([each.data for each in stages]),
+            "spans": np.column_stack([starts, counts, np.cumsum(counts) - counts]),
+            "terms": np.concatenate(terms),
+        }
+    )
+    return ErrorTables(words, factor.ravel(), ends[-1])
+
+
+def write_errors(batch: Batch, number: Value, lanes: int) -> None:
+    """For the `number`-th `lanes` vectors. Their number changes the order of no sum."""
+    code, tables, work = number.code, TABLES.read(batch.tables), Cells(batch.work, lanes)
+    size, n_rows, n_errors, n_factored = (tables["sizes"][index] for index in range(4))
+    vectors = [batch.weights.at(batch.offsets[number * lanes + lane]) for lane in range(lanes)]
+    for index in code.loop(size):
+        work[index] = code.packed([each[index] for each in vectors])
+    work[size] = 1.0
+
+    for row in code.loop(n_rows):
+        total = Variable(code, 0.0, lanes)
+        for entry in code.loop(tables["row_starts"][row + 1], start=tables["row_starts"][row]):
+            total.set(tables["values"][entry].fma(work[tables["columns"][entry]], total.get()))
+        work[size + 1 + row] = total.get()
+    _solve(batch.factor, work.at(size + 1 + n_rows - n_factored), n_factored)
+
+    for error in code.loop(n_errors):
+        start, count, first = (tables["spans"][error * 3 + column] for column in range(3))
+        squares = Variable(code, 0.0, lanes)
+        for index in code.loop(count):
+            weight, offset = (tables["terms"][(first + index) * 2 + column] for column in range(2))
+            gap = work[start + index] - offset
+            squares.set((weight * gap).fma(gap, squares.get()))
+        Cells(batch.errors, lanes)[number * n_errors + error] = squares.get().sqrt()
+
+
+def _solve(factor: Memory, x: Cells, size: Value) -> None:
+    """x ← L⁻¹x."""
+    code = factor.code
+    for panel in code.loop(size // HEIGHT):
+        top: Index = panel * HEIGHT
+        rows = [factor.at((top + row) * size) for row in range(HEIGHT)]
+        totals = [Variable(code, -x[top + row], x.lanes) for row in range(HEIGHT)]
+        for column in code.loop(top):
+            known = x[column]
+            for row, total in zip(rows, totals):
+                total.set(row[column].fma(known, total.get()))
+        for index in range(HEIGHT):
+            x[top + index] = known = totals[index].get() * (-1 / rows[index][top + index])
+            for row, total in zip(rows[index + 1 :], totals[index + 1 :]):
+                total.set(row[top + index].fma(known, total.get()))
