@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -11,18 +11,23 @@ from fastgtd.algorithms.parameters import Parameter, whole
 from fastgtd.algorithms.registry import RuleLike
 from fastgtd.errors import InputError, spelling
 from fastgtd.learning.configure import Algorithm
+from fastgtd.stability.evidence import Evidence, Trial
+from fastgtd.stability.intervals import Interval, SampledSearch, exact_intervals
 from fastgtd.tasks import Task
 from fastgtd.tasks.registry import TaskLike, one_task
 from fastgtd.theory.affine import AffineRule, Unavailable, spectral_radius
 from fastgtd.theory.geometry import geometry, seen_by
 from fastgtd.theory.moments import SecondMoments
 
+if TYPE_CHECKING:
+    from fastgtd.stability.lyapunov import Growth
+
 CRITERIA = ("expected", "mean_square", "lyapunov")
 # A radius this close to 1 is rounding: some direction neither grows nor shrinks.
 MARGIN = 1e-13
-LYAPUNOV_STEPS, LYAPUNOV_SEEDS = 40_000, 64
-# How many standard errors above 0 an exponent must be to count as growth.
-SIGNIFICANT = 3
+# A burst that goes halfway to a sweep's default threshold, in logarithms, warns that more runs would cross it.
+LARGE_BURST = 1e3
+SWEEP = "Measure the divergence rate with a sweep."
 
 T = TypeVar("T")
 
@@ -35,6 +40,7 @@ class Stability:
         self.parameters = algorithm.setting(given)
         self._program = algorithm.program(self.parameters)
         self._reasons: dict[str, str] = {}
+        self._intervals: dict[str, list[Interval] | None] = {}
 
     def _attempt(self, name: str, compute: Callable[[], T]) -> T | None:
         try:
@@ -105,81 +111,120 @@ class Stability:
         steps = Parameter("steps", range=whole(0, 10**7), is_integer=True).checked(steps, "mean_squared_error")
         return self._moments.error_curve(steps) if self._moments else None
 
-    def _exponents(self, alphas: Any, steps: int, seeds: int) -> tuple[np.ndarray, np.ndarray]:
-        from fastgtd.stability.lyapunov import lyapunov
-
-        settings = [self.parameters] if alphas is None else [self._with_alpha(alpha) for alpha in alphas]
-        columns = {name: np.array([each[name] for each in settings]) for name in self.parameters}
-        return lyapunov(self._program, self._task, self._policy, columns, steps, seeds)
+    @property
+    def _is_stable_in_mean_square(self) -> bool:
+        return self.mean_square_radius is not None and self.mean_square_radius < 1 - MARGIN
 
     @cached_property
-    def _lyapunov(self) -> tuple[np.ndarray, np.ndarray] | None:
-        return self._attempt("lyapunov", lambda: self._exponents(None, LYAPUNOV_STEPS, LYAPUNOV_SEEDS))
+    def _growth(self) -> "Growth":
+        from fastgtd.stability.lyapunov import Growth
+
+        return Growth(self._program, self._task, self._policy)
+
+    @cached_property
+    def _evidence(self) -> Evidence | None:
+        def gather() -> Evidence:
+            longest = self._growth.trials[-1].steps
+            for trial in self._growth.trials:
+                (found,) = self._growth.sample([self.parameters], trial)
+                if not found.is_in_doubt or self._is_stable_in_mean_square:
+                    break
+                if not (found.may_grow(longest) or found.may_shrink(longest)):
+                    break
+            if found.overflowed:
+                self._reasons["lyapunov"] = "the runs overflow"
+            return found
+
+        return self._attempt("lyapunov", gather)
 
     @property
     def lyapunov(self) -> float | None:
         """The growth rate per step of almost every run."""
-        return self._lyapunov and float(self._lyapunov[0][0])
+        return self._evidence.exponent if self._evidence and not self._evidence.overflowed else None
 
     @property
     def lyapunov_error(self) -> float | None:
-        return self._lyapunov and float(self._lyapunov[1][0])
+        """Its standard error over seeds, which sees neither transients nor rare bursts. `verdict` allows for both."""
+        return self._evidence.error if self._evidence and not self._evidence.overflowed else None
 
-    def _with_alpha(self, alpha: float) -> dict[str, Any]:
-        return self._algorithm.setting(self._given | {"alpha": float(alpha)})
+    @property
+    def stable_alphas(self) -> dict[str, list[Interval] | None]:
+        """By each criterion, the (low, high) of each interval, holding fixed whichever of `beta` and `eta` was given."""
+        return {criterion: self._stable_alphas(criterion) for criterion in CRITERIA}
 
-    @cached_property
+    @property
     def largest_stable_alpha(self) -> dict[str, float | None]:
-        """By each criterion, holding fixed whichever of `beta` and `eta` was given. 0 means that none is stable."""
+        """The top of each criterion's `stable_alphas`, or 0 if it has none. Smaller steps need not be stable."""
         return {criterion: self.stable_limit(criterion) for criterion in CRITERIA}
 
     def stable_limit(self, criterion: str) -> float | None:
         """One entry of `largest_stable_alpha`."""
         criterion = spelling(criterion, CRITERIA, "criterion")
-        return self._attempt(f"largest_stable_alpha[{criterion}]", lambda: self._search(criterion))
+        if (intervals := self._stable_alphas(criterion)) is None:
+            self._reasons[f"largest_stable_alpha[{criterion}]"] = self._reasons[f"stable_alphas[{criterion}]"]
+            return None
+        return intervals[-1][1] if intervals else 0.0
 
-    def _search(self, criterion: str) -> float:
+    def _stable_alphas(self, criterion: str) -> list[Interval] | None:
+        if criterion not in self._intervals:
+            search = {"expected": self._expected_alphas, "mean_square": self._mean_square_alphas}
+            found = self._attempt(f"stable_alphas[{criterion}]", search.get(criterion, self._almost_sure_alphas))
+            self._intervals[criterion] = found
+        return self._intervals[criterion]
+
+    def _with_alpha(self, alpha: float) -> dict[str, Any]:
+        return self._algorithm.setting(self._given | {"alpha": float(alpha)})
+
+    @cached_property
+    def _unit(self) -> float:
+        """Steps are judged against the features' squared length."""
         if "alpha" not in self.parameters:
             raise Unavailable("the rule has no alpha")
         space = geometry(self._task, self._policy, None, self._program.learns)
-        # Steps are judged against the features' squared length.
-        unit = 1 / (space.distribution @ (space.features * space.features).sum(axis=1))
-        if criterion == "lyapunov":
-            return self._sampled_search(unit)
+        return float(1 / (space.distribution @ (space.features * space.features).sum(axis=1)))
 
-        def is_stable(alpha: float) -> bool:
-            values = self._with_alpha(alpha)
-            if spectral_radius(self._rule.expected(values, self._rule.visible)[:, :-1]) >= 1 - MARGIN:
-                return False
-            return criterion == "expected" or SecondMoments(self._rule, values).is_stable
+    def _is_stable_in_mean(self, alpha: float) -> bool | None:
+        radius = spectral_radius(self._rule.expected(self._with_alpha(alpha), self._rule.visible)[:, :-1])
+        return None if abs(radius - 1) <= MARGIN else radius < 1
 
-        if criterion == "mean_square":
-            SecondMoments(self._rule, self.parameters)
-        low = next((alpha for alpha in unit * 2.0 ** np.arange(12, -21, -1) if is_stable(alpha)), 0.0)
-        if low == unit * 2.0**12:
-            return np.inf
-        high = 2 * low
-        while high - low > 1e-3 * low:
-            middle = (low + high) / 2
-            low, high = (middle, high) if is_stable(middle) else (low, middle)
-        return float(low)
+    def _expected_alphas(self) -> list[Interval]:
+        return exact_intervals(self._is_stable_in_mean, self._unit)
 
-    def _sampled_search(self, unit: float) -> float:
-        def stable(alphas: np.ndarray, steps: int, seeds: int) -> np.ndarray:
-            exponent, error = self._exponents(alphas, steps, seeds)
-            return alphas[exponent <= SIGNIFICANT * error]
+    def _mean_square_alphas(self) -> list[Interval]:
+        unit, lowest_stable, unsolved = self._unit, np.inf, 0.0
+        SecondMoments(self._rule, self.parameters)
 
-        # A short look rules out the steps that are far too large, which would need constant renormalising.
-        grid = unit * 2.0 ** np.arange(-8, 4)
-        grid = grid[grid <= 2 * stable(grid, 500, 8).max(initial=grid[0])]
-        low = stable(grid, LYAPUNOV_STEPS, 16).max(initial=0.0)
-        if low == 0:
-            if self.stable_limit("expected") != 0:
-                raise Unavailable(
-                    f"every alpha from {grid[0]:.3g} up is unstable, and smaller ones move too slowly to tell"
-                )
-            return 0.0
-        return float(stable(low * 2 ** (np.arange(1, 24) / 24), LYAPUNOV_STEPS, 32).max(initial=low))
+        def is_stable(alpha: float) -> bool | None:
+            nonlocal lowest_stable, unsolved
+            if not (in_mean := self._is_stable_in_mean(alpha)):
+                return in_mean
+            if alpha <= unsolved:
+                return None
+            try:
+                stable = SecondMoments(self._rule, self._with_alpha(alpha)).is_stable
+            except Unavailable:
+                # Iterative solvers slow down as alpha falls, where the expected update decides in any case.
+                if not alpha < lowest_stable < np.inf:
+                    raise
+                unsolved = alpha
+                return None
+            lowest_stable = min(lowest_stable, alpha) if stable else lowest_stable
+            return stable
+
+        return exact_intervals(is_stable, unit)
+
+    def _almost_sure_alphas(self) -> list[Interval]:
+        def sample(alphas: list[float], trial: Trial) -> list[Evidence]:
+            return self._growth.sample([self._with_alpha(alpha) for alpha in alphas], trial, sign_only=True)
+
+        unit, expected = self._unit, self._stable_alphas("expected")
+        averaged = max((high for low, high in expected or () if low == 0), default=0.0)
+        search = SampledSearch(sample, self._growth.trials, unit, self._stable_alphas("mean_square") or [], averaged)
+        if (intervals := search.intervals()) or expected == []:
+            return intervals
+        raise Unavailable(
+            f"no alpha from {search.grid[0]:.3g} up was shown to be stable, and small ones move too slowly to tell"
+        )
 
     @property
     def unavailable(self) -> dict[str, str]:
@@ -187,25 +232,37 @@ class Stability:
         _ = self.expected_radius, self.fixed_point, self.mean_square_radius, self.lyapunov
         return dict(self._reasons)
 
-    @property
+    @cached_property
     def verdict(self) -> str:
-        expected, square, exponent = self.expected_radius, self.mean_square_radius, self.lyapunov
-        if exponent is None:
-            if expected is None:
-                return f"No verdict: {self._reasons['lyapunov']}. Measure the divergence rate with a sweep."
-            return f"Unstable: {self._reasons['lyapunov']}."
-        if square is not None and square < 1 - MARGIN:
+        """Starts with Stable, Unstable or Inconclusive."""
+        if self._is_stable_in_mean_square:
             return "Stable in mean square: runs converge, or settle at a finite noise floor."
-        if exponent > SIGNIFICANT * (self.lyapunov_error or 0):
-            growth = f"almost every run grows, tenfold in about {np.log(10) / exponent:,.0f} steps"
+        if (evidence := self._evidence) is None:
+            return f"Inconclusive: {self._reasons['lyapunov']}. {SWEEP}"
+        if evidence.overflowed:
+            return f"Unstable: {self._reasons['lyapunov']}."
+        expected, (steps, seeds) = self.expected_radius, evidence.trial
+        if evidence.grows:
+            growth = f"almost every run grows, tenfold in about {np.log(10) / evidence.exponent:,.0f} steps"
             if expected is not None and expected < 1:
                 return f"Unstable through noise: the expected update is stable, yet {growth}."
             return f"Unstable: {growth}."
+        is_heavy_tailed = self.mean_square_radius is not None and self.mean_square_radius > 1 + MARGIN
+        if evidence.shrinks:
+            if (burst := self._growth.largest_burst(self.parameters, evidence.trial)) > LARGE_BURST:
+                return (
+                    f"Inconclusive: runs shrink in the long run, but their values burst to {burst:.0e} times their "
+                    f"scale, so some may cross the threshold. {SWEEP}"
+                )
+            if is_heavy_tailed:
+                return "Stable almost surely, but heavy-tailed: rare bursts make the mean squared error unbounded."
+            return "Stable almost surely: typical runs shrink, which does not rule out rare bursts."
+        doubt = f"Inconclusive: {seeds} runs of {steps:,} steps neither grew nor shrank enough to tell."
         if expected is not None and expected > 1 + MARGIN:
-            return "The expected update is unstable, though no growth showed in the sampled runs. Small steps diverge."
-        if square is not None and square > 1 + MARGIN:
-            return "Heavy-tailed: typical runs do not grow, but rare bursts make the mean squared error unbounded."
-        return "No growth showed in the sampled runs, which does not rule out rare bursts."
+            doubt += " The expected update is unstable."
+        elif is_heavy_tailed:
+            doubt += " The mean squared error is unbounded."
+        return f"{doubt} {SWEEP}"
 
     def __repr__(self) -> str:
         def shown(value: float | None, form: str, name: str) -> str:
@@ -222,10 +279,12 @@ class Stability:
             lines["noise floor (RMSVE²)"] = f"{self.noise_floor:.4g}"
         if self.fixed_point is not None:
             lines["fixed point"] = np.array2string(self.fixed_point.round(12) + 0.0, precision=5, threshold=16)
-        for criterion, alpha in self.largest_stable_alpha.items():
-            limit = "none" if alpha == 0 else shown(alpha, ".3g", f"largest_stable_alpha[{criterion}]")
-            lines[f"largest stable alpha, {criterion.replace('_', ' ')}"] = limit
-        table = "\n".join(f"  {name:<34}{text}" for name, text in lines.items())
+        for criterion, intervals in self.stable_alphas.items():
+            text = ", ".join(f"{low:.3g} to {high:.3g}" for low, high in intervals or ()) or "none"
+            if intervals is None:
+                text = shown(None, "", f"stable_alphas[{criterion}]")
+            lines[f"stable alphas, {criterion.replace('_', ' ')}"] = text
+        table = "\n".join(f"  {name:<28}{text}" for name, text in lines.items())
         return f"{self._algorithm.rule.name} on {self._task.name} ({setting})\n{table}\n{self.verdict}"
 
 
