@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from fastgtd.algorithms import RULES, Rule
@@ -12,6 +11,7 @@ from fastgtd.analysis.statistics import RATES
 from fastgtd.blas import one_blas_thread
 from fastgtd.errors import InputError
 from fastgtd.stability.analysis import CRITERIA, MARGIN, analyze
+from fastgtd.stability.intervals import Interval
 from fastgtd.store import schema
 from fastgtd.tasks import TASKS, Task, make_task
 
@@ -80,12 +80,11 @@ def builtin_recipe(settings: Settings) -> Recipe | None:
     return Recipe(task.replace(name=row["task"]), replace(rule, name=row["algorithm"]), parameters)
 
 
-def stable_limits(recipe: Recipe, **changes: Any) -> dict[str, float]:
-    """The largest stable alpha by each criterion: NaN if unavailable, and 0 if none is stable."""
+def stable_limits(recipe: Recipe, **changes: Any) -> dict[str, list[Interval] | None]:
+    """The intervals of stable alpha by each criterion, or None where they are unavailable."""
     try:
         stability = analyze(recipe.task, recipe.rule, **recipe.parameters | changes)
         with one_blas_thread():
-            limits = stability.largest_stable_alpha
+            return stability.stable_alphas
     except InputError:
-        limits = dict.fromkeys(CRITERIA)
-    return {criterion: np.nan if limit is None else limit for criterion, limit in limits.items()}
+        return dict.fromkeys(CRITERIA)

@@ -149,7 +149,7 @@ class Stability:
 
     @property
     def stable_alphas(self) -> dict[str, list[Interval] | None]:
-        """By each criterion, the (low, high) of each interval, holding fixed whichever of `beta` and `eta` was given."""
+        """By each criterion, a list of (low, high), holding fixed whichever of `beta` and `eta` was given."""
         return {criterion: self._stable_alphas(criterion) for criterion in CRITERIA}
 
     @property

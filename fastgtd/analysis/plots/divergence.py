@@ -3,12 +3,12 @@
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 
 from fastgtd.analysis.plots import style
 from fastgtd.analysis.predictions import builtin_recipe, stable_limits
 from fastgtd.analysis.settings import Columns, ResultsLike, Settings, Where, pooled, settings_of
 from fastgtd.errors import InputError
+from fastgtd.stability.intervals import Interval
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -27,26 +27,53 @@ def _has_theory(settings: Settings, *shown: str) -> bool:
     return shown[0] == "alpha" and is_single and set(shown) <= set(settings.algorithm_parameters)
 
 
-def _draw_limits(ax: "Axes", limits: pd.DataFrame, ruler: style.Ruler, **where: Any) -> list[Any]:
-    """`limits` has a column for each criterion, by height. The legend accounts for unseen lines."""
+def _ends(rows: list[list[Interval] | None], ruler: style.Ruler) -> np.ndarray:
+    """The lower and the upper ends, each as [interval, row], of the intervals that reach the ruler's values."""
+    shown = [[each for each in row or () if each[0] <= ruler.values[-1]] for row in rows]
+    shown = [[each for each in row if each[1] >= ruler.values[0]] or row[-1:] for row in shown]
+    ends = np.full((max(1, *map(len, shown)), len(rows), 2), np.nan)
+    for place, row in enumerate(shown):
+        ends[: len(row), place] = np.reshape(row, (-1, 2))
+    return np.moveaxis(ends, -1, 0)
+
+
+def _draw_limits(
+    ax: "Axes", limits: list[dict[str, list[Interval] | None]], heights: Any, ruler: style.Ruler, **where: Any
+) -> list[Any]:
+    """`limits` has the stable intervals at each of `heights`. The legend accounts for unseen lines."""
     handles, (left, right) = [], ruler.edges()[[0, -1]]
     effects, solid = style.matplotlib("patheffects"), {"dash_offset": 0, "dash_list": None}
     outline = [effects.Stroke(linewidth=3.6, foreground="white", dashes=solid), effects.Normal()]
+
+    def placed(ends: np.ndarray) -> np.ndarray:
+        return ruler.place(np.where((ends > 0) & np.isfinite(ends), ends, np.nan))
+
+    def is_seen(x: np.ndarray) -> bool:
+        return bool(((left <= x) & (x <= right)).any())
+
+    def draw(x: np.ndarray, look: dict[str, Any]) -> list[Any]:
+        return ax.plot(x.T, heights, path_effects=outline, zorder=4, **look, **where)[:1]
+
     for criterion, look in BOUNDARIES.items():
-        alphas = limits[criterion].to_numpy()
-        x = ruler.place(np.where((alphas > 0) & np.isfinite(alphas), alphas, np.nan))
-        note = ""
-        if np.isnan(alphas).all():
+        rows = [each[criterion] for each in limits]
+        lows, highs = _ends(rows, ruler)
+        x, has_lower_end, note = placed(highs), is_seen(placed(lows)), ""
+        if all(row is None for row in rows):
             note = ": unavailable"
-        elif not np.nanmax(alphas):
-            note = ": no alpha is stable" + " where it is known" * bool(np.isnan(alphas).any())
-        elif not ((left <= x) & (x <= right)).any():
+        elif not any(rows):
+            note = ": no alpha is stable" + " where it is known" * (None in rows)
+        elif np.isnan(lows).all():
+            note = ": only larger alphas are stable"
+        elif not is_seen(x):
             note = ": beyond this range"
-        else:
+        elif not has_lower_end:
             # Where no alpha is stable, the line leaves by the left edge.
-            x = np.where(alphas == 0, left, x)
-        look = look | {"label": look["label"] + note}
-        handles += ax.plot(x, limits.index, path_effects=outline, zorder=4, **look, **where)
+            x[0, [row == [] for row in rows]] = left
+        pointer = {"marker": "<", "ms": 6} if has_lower_end else {}
+        handles += draw(x, look | pointer | {"label": look["label"] + note})
+        if has_lower_end:
+            lower = {"label": f"lower {look['label']}", "marker": ">", "ms": 6}
+            handles += draw(placed(lows), look | lower)
     return handles
 
 
@@ -70,8 +97,9 @@ def divergence_map(
     """One algorithm's divergence rate over two parameters. By default `y` is the other one with most values.
 
     A dot's area is the share of runs that diverged only softly. For a built-in task and rule, with x =
-    "alpha" and no third parameter varying, lines give the largest stable alpha by each criterion of
-    `analyze`. They are computed at up to `boundaries` values of `y`, and 0 leaves them out.
+    "alpha" and no third parameter varying, lines give the ends of `analyze`'s `stable_alphas`. Where a
+    lower end shows, arrowheads point to the stable side. The lines are computed at up to `boundaries` values
+    of `y`, and 0 leaves them out.
     """
     settings, x, across = style.along(settings_of(source, where), x)
     if settings.varying(["algorithm"]):
@@ -101,8 +129,8 @@ def divergence_map(
     if boundaries and _has_theory(settings, x, y) and (recipe := builtin_recipe(settings)):
         places = np.unique(np.linspace(0, len(up.values) - 1, max(boundaries, 2)).round().astype(int))
         values = [up.values[place] for place in places]
-        limits = pd.DataFrame([stable_limits(recipe, **{y: value}) for value in values], up.place(values))
-        handles = _draw_limits(ax, limits, across) + handles
+        limits = [stable_limits(recipe, **{y: value}) for value in values]
+        handles = _draw_limits(ax, limits, up.place(values), across) + handles
     across.mark(ax, "x")
     up.mark(ax, "y")
     ax.set(xlim=across.edges()[[0, -1]], ylim=up.edges()[[0, -1]])
@@ -138,8 +166,9 @@ def divergence_rate(
             ax.fill_between(x, rows["divergence_low"], rows["divergence_high"], color=line.color, alpha=0.2, lw=0)
     handles += [style.key("diverged", marker="o", ms=3.5), style.key("soft", ls="--", lw=1, marker="o", mfc="none")]
     if boundaries and _has_theory(settings, over) and (recipe := builtin_recipe(settings)):
-        limits = pd.DataFrame([stable_limits(recipe)] * 2, [0, 1])
-        handles += _draw_limits(ax, limits, ruler, transform=ax.get_xaxis_transform())
+        heights = np.linspace(0, 1, 5)
+        limits = [stable_limits(recipe)] * len(heights)
+        handles += _draw_limits(ax, limits, heights, ruler, transform=ax.get_xaxis_transform())
     ruler.mark(ax)
     ax.set(xlim=ruler.edges()[[0, -1]], ylim=(-0.03, 1.03))
     style.percent_axis(ax.yaxis)
