@@ -104,6 +104,9 @@ def test_what_cannot_be_computed_says_why(name, setting, reason):
     assert found.expected_radius is found.mean_square_radius is found.lyapunov is None
     assert all(reason in text for text in found.unavailable.values())
     assert "unavailable" in repr(found)
+    assert found.verdict.startswith("Inconclusive")
+    assert reason in found.verdict
+    assert "sweep" in found.verdict
 
 
 def test_expected_updates_match_the_textbook_figures():
