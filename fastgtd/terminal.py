@@ -49,16 +49,22 @@ def percent(share: float) -> str:
     return f"{100 * share:.{digits}f}".removesuffix(".0") + "%"
 
 
+def problem_columns(task_parameters: Iterable[str]) -> list[str]:
+    """The columns in which settings must agree if they are to compete."""
+    return ["task", *task_parameters, "steps", "expected", "learns"]
+
+
 def _setting(row: Mapping[str, Any], names: Sequence[str], defaults: Mapping[str, Any]) -> str:
     return " ".join(f"{name}={shown(row[name])}" for name in names if row[name] not in (None, defaults.get(name)))
 
 
-def _best_rows(summary: Any, of_task: list[str]) -> list[int]:
-    """For each task and algorithm, the row with the lowest mean error."""
+def _best_rows(summary: Any, problem: list[str]) -> list[int]:
+    """For each problem and algorithm, the row with the lowest mean error."""
     errors = (summary[name].to_pylist() for name in summary.column_names if re.fullmatch("mean_.*_mean", name))
     scores = [next(score for score in row if score is not None) for row in zip(*errors)]
     best: dict[str, int] = {}
-    for index, key in enumerate(map(str, summary.select(["task", *of_task, "algorithm"]).to_pylist())):
+    keys = summary.select([name for name in (*problem, "algorithm") if name in summary.column_names])
+    for index, key in enumerate(map(str, keys.to_pylist())):
         best[key] = min(best.get(key, index), index, key=scores.__getitem__)
     return list(best.values())
 
@@ -68,14 +74,15 @@ def print_summary(results: "Results") -> None:
     from fastgtd.store.schema import RESERVED
 
     summary, order = results.arrow("summary"), results.manifest.order
-    parameters = [name for name in summary.column_names if name not in (*RESERVED, "eta")]
+    parameters = [name for name in summary.column_names if name not in (*RESERVED, "eta")] + ["steps"]
     varying = {name for name in parameters if len(set(map(str, summary[name].drop_null().to_pylist()))) > 1}
     named = [name for name in parameters if name in (*varying, "alpha", "beta")]
+    learns = {name: results.manifest.learns[name] for name in summary["algorithm"].unique().to_pylist()}
     tasks, defaults = summary["task"].unique().to_pylist(), option_defaults(order)
     title = f"{', '.join(tasks)}: {sum(summary['n_runs'].to_pylist()):,} runs"
     if len(summary) > MOST_ROWS:
         title += f" of {len(summary):,} settings, {sum(summary['n_diverged'].to_pylist()):,} diverged."
-        rows = _best_rows(summary, [name for name in order.task_parameters if name in varying])
+        rows = _best_rows(summary, problem_columns(order.task_parameters))
         title += " Each algorithm's setting with the lowest mean error"
         title += f" (the first {MOST_ROWS} of {len(rows):,}):" if len(rows) > MOST_ROWS else ":"
         summary = summary.take(rows[:MOST_ROWS])
@@ -84,6 +91,7 @@ def print_summary(results: "Results") -> None:
             {
                 "task": row["task"] if len(tasks) > 1 else None,
                 "algorithm": row["algorithm"],
+                "learns": learns[row["algorithm"]].replace("_", " ") if len({*learns.values()}) > 1 else None,
                 "setting": _setting(row, named, defaults),
                 "diverged": percent(row["divergence_rate"]),
                 "95% interval": f"{percent(row['divergence_low'])} to {percent(row['divergence_high'])}",

@@ -4,6 +4,8 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
+import fastgtd
+from fastgtd import terminal
 from fastgtd.cli import app
 
 SWEEP = """
@@ -39,6 +41,15 @@ def test_tune_and_then_report(sweep_file, tmp_path):
         assert words in output
     assert "report.html" in command(*output.rpartition(": fastgtd ")[2].split())
     assert "on fresh seeds it is" in (tmp_path / "results/sweep/report/report.html").read_text("utf-8")
+
+
+def test_only_settings_of_one_problem_compete_in_the_summary(capsys, monkeypatch):
+    monkeypatch.setattr(terminal, "MOST_ROWS", 5)
+    task = {"name": "boyan", "steps": [50, 100]}
+    algorithm = {"name": "td", "alpha": [0.01, 0.02], "expected": [False, True]}
+    terminal.print_summary(fastgtd.run({"steps": 50, "seeds": 2, "task": task, "algorithm": algorithm}, workers=1))
+    output = capsys.readouterr().out
+    assert [output.count(words) for words in ("alpha=0.02", "steps=50", "steps=100", "expected=yes")] == [4, 2, 2, 2]
 
 
 def test_frontier(sweep_file):
