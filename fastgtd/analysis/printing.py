@@ -6,6 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from fastgtd.analysis.report.overview import Overview
+from fastgtd.analysis.report.tables import interval
 from fastgtd.analysis.scores import criterion_of
 from fastgtd.analysis.settings import settings_of
 from fastgtd.analysis.tuning import fresh_directory
@@ -22,9 +23,7 @@ def print_tuned(table: pd.DataFrame, out: Path, criterion: str) -> None:
                 "algorithm": row["algorithm"],
                 "best setting": overview.setting_name(row),
                 "score": row["score"],
-                "95% interval": f"{row['score_low']:.4g} to {row['score_high']:.4g}"
-                if pd.notna(row["score_low"])
-                else None,
+                "95% interval": interval(row["score_low"], row["score_high"]),
                 "diverged": percent(row["divergence_rate"]),
                 "soft": percent(row["soft_divergence_rate"]),
                 "when tuning": row["tuning_score"],
@@ -40,5 +39,4 @@ def print_tuned(table: pd.DataFrame, out: Path, criterion: str) -> None:
     if table["unequal_budgets"].any():
         say("The budgets are unequal: an algorithm with more settings to try has an advantage.")
     say(f"The fresh runs are in {fresh_directory(out, overview.criterion)}.")
-    option = f" --criterion {shlex.quote(criterion)}" * (criterion != "mean")
-    say(f"For plots and findings: fastgtd report {shlex.quote(str(out))}{option}")
+    say(f"For plots and findings: fastgtd report {shlex.quote(str(out))} --criterion {overview.criterion.name}")

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
+from fastgtd.analysis.inference import alike, mean_interval
 from fastgtd.analysis.settings import Settings
 from fastgtd.errors import InputError, spelling
 from fastgtd.store import schema
@@ -28,6 +28,11 @@ class Criterion:
     @property
     def error(self) -> str:
         return "rmsve" if self.name == "greedy_value" else self.name.partition("_")[2]
+
+    @property
+    def is_signed(self) -> bool:
+        """An error cannot be negative."""
+        return self.sign < 0
 
     @property
     def is_late(self) -> bool:
@@ -80,6 +85,12 @@ def run_scores(settings: Settings, criterion: Criterion) -> pd.DataFrame:
     return runs.assign(score=values.astype(float).mask(runs["diverged"], criterion.sign * np.inf))
 
 
+def scores_by_seed(settings: Settings, criterion: Criterion) -> dict[str, pd.Series]:
+    """For each `config_id`, its runs' scores in the order of their seeds."""
+    runs = run_scores(settings, criterion).set_index("seed").sort_index(kind="stable")
+    return dict(list(runs.groupby("config_id")["score"]))
+
+
 def _moments(settings: Settings, criterion: Criterion) -> pd.DataFrame:
     name, table = criterion.name, settings.table.set_index("config_id")
     if f"{name}_mean" in table:
@@ -106,9 +117,18 @@ def scored(settings: Settings, criterion: Criterion) -> pd.DataFrame:
     return table
 
 
-def margin(standard_error: Any, count: Any, confidence: float = 0.95) -> Any:
-    """Half the width of Student's interval for a mean."""
-    return standard_error * special.stdtrit(count - 1, (1 + confidence) / 2)
+def with_intervals(settings: Settings, criterion: Criterion) -> pd.DataFrame:
+    """As `scored`, with the 95% interval of each score in `score_low` and `score_high`."""
+    table = scored(settings, criterion)
+    limits = np.full((2, len(table)), np.nan)
+    # Without a standard error there is one seed, a diverged run, or no record of single runs.
+    if len(known := np.flatnonzero(table["score_se"].notna())):
+        by_seed = scores_by_seed(settings, criterion)
+        samples = [by_seed[config_id] for config_id in table["config_id"].iloc[known]]
+        for places in alike([len(each) for each in samples]).values():
+            values = np.column_stack([samples[place] for place in places])
+            limits[:, known[places]] = mean_interval(values, is_signed=criterion.is_signed)
+    return table.assign(score_low=limits[0], score_high=limits[1])
 
 
 def require_share(**shares: Any) -> None:

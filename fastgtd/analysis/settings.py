@@ -11,16 +11,19 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import compute
 
+from fastgtd.algorithms import RULES
+from fastgtd.algorithms.parameters import Parameter
 from fastgtd.errors import InputError, spelling, unknown
 from fastgtd.learning.modifiers import OPTIONS
 from fastgtd.store import schema
 from fastgtd.store.assembly import wilson
 from fastgtd.store.commands import load
-from fastgtd.store.manifest import Sweep
+from fastgtd.store.identity import BUILT_IN
+from fastgtd.store.manifest import Manifest, Sweep
 from fastgtd.store.results import Results
 from fastgtd.tasks import TASKS
 from fastgtd.tasks.registry import ARRAY_PARAMETERS, find_task
-from fastgtd.terminal import shown
+from fastgtd.terminal import problem_columns, shown
 
 Where = Mapping[str, Any] | None
 Columns = str | Sequence[str]
@@ -82,6 +85,8 @@ class Settings:
     task_parameters: list[str]
     sweep: Sweep | None  # None for a table of runs
     read: Callable[[str], pa.Table]
+    # For each algorithm, those of its parameters whose declarations are known.
+    declared: Mapping[str, Mapping[str, Parameter]]
     # The settings that these were cut from.
     origin: "Settings | None" = None
 
@@ -90,7 +95,7 @@ class Settings:
 
     @property
     def problem(self) -> list[str]:
-        return [name for name in ("task", *self.task_parameters, "steps", "expected", "learns") if name in self.table]
+        return [name for name in problem_columns(self.task_parameters) if name in self.table]
 
     @property
     def keys(self) -> list[str]:
@@ -186,6 +191,24 @@ def _with_remedy(settings: Settings) -> Settings:
     return replace(settings, table=settings.table.assign(remedy=remedy))
 
 
+def _built_in_rules(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    """Each one's label and name. A user's rule is not among them, whatever it is called."""
+    for entry in manifest.sweep.algorithm:
+        if (name := str(entry["name"]).strip().casefold()) in RULES:
+            yield entry.get("label") or name, name
+    # A directory also knows those of its earlier sweeps.
+    for subject, fingerprint in manifest.current.fingerprints.items():
+        if (name := fingerprint.removeprefix(BUILT_IN).partition(";")[0]) in RULES:
+            yield subject.removeprefix("algorithm ").rpartition(" | {")[0], name
+
+
+def _declared(manifest: Manifest) -> dict[str, dict[str, Parameter]]:
+    # A user's rule may have taken an option's name for its own ends.
+    options = {name: each for name, each in OPTIONS.items() if name not in manifest.order.rule_parameters}
+    built_in = {algorithm: OPTIONS | RULES[name].parameters for algorithm, name in _built_in_rules(manifest)}
+    return dict.fromkeys(manifest.order.algorithm, options) | built_in
+
+
 def _from_results(results: Results) -> Settings:
     manifest, parameters = results.manifest, results.parameters
     table, learns = _hashable(results.summary, parameters), results.summary["algorithm"].map(manifest.learns)
@@ -195,14 +218,28 @@ def _from_results(results: Results) -> Settings:
         [name for name in parameters if name in manifest.order.task_parameters],
         manifest.sweep,
         cache(results.arrow),
+        _declared(manifest),
     )
+
+
+def _plain(column: pd.Series) -> pd.Series:
+    """As `runs` would hold it. Categorical, nullable and Arrow-backed columns group and compare differently."""
+    if isinstance(column.dtype, pd.api.extensions.ExtensionDtype) and hasattr(column.array, "__arrow_array__"):
+        column = pa.array(column.array).to_pandas().rename(column.name)
+    if isinstance(column.dtype, pd.CategoricalDtype) or column.dtype == object:
+        column = column.astype(object)
+        is_number = pd.api.types.infer_dtype(column.dropna()) in ("floating", "integer", "mixed-integer-float")
+        column = column.where(column.notna(), np.nan if is_number else None).infer_objects()
+    is_measure = schema.RUN_COLUMNS.get(str(column.name)) == pa.float64()
+    return column.astype(float) if is_measure and (column.dtype.kind in "iu" or column.isna().all()) else column
 
 
 def _from_runs(runs: pd.DataFrame) -> Settings:
     if lacking := {"algorithm", "seed"} - set(runs):
         raise InputError(f"The table has no column `{min(lacking)}`. Give one shaped like results.runs.")
     parameters = [name for name in runs if name not in schema.RESERVED and not name.startswith("late_")]
-    runs = _hashable(runs.reset_index(drop=True), parameters)
+    runs = pd.DataFrame({name: _plain(column) for name, column in runs.reset_index(drop=True).items()})
+    runs = _hashable(runs, parameters)
     keys = ["task", "algorithm", *parameters, *(["steps"] if "steps" in runs else [])]
     if "task" not in runs:
         runs["task"] = "task"
@@ -227,7 +264,8 @@ def _from_runs(runs: pd.DataFrame) -> Settings:
         return stored
 
     task_parameters = [name for name in parameters if name in of_tasks or name in ARRAY_PARAMETERS]
-    return Settings(_with_rates(table.reset_index(drop=True)), parameters, task_parameters, None, read)
+    declared = {name: OPTIONS | (RULES[name].parameters if name in RULES else {}) for name in set(table["algorithm"])}
+    return Settings(_with_rates(table.reset_index(drop=True)), parameters, task_parameters, None, read, declared)
 
 
 ResultsLike: TypeAlias = Results | str | Path | pd.DataFrame | Settings

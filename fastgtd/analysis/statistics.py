@@ -3,46 +3,58 @@
 import math
 from collections.abc import Iterator
 from itertools import combinations, count
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
-from fastgtd.algorithms import RULES
-from fastgtd.analysis.scores import Criterion, criterion_of, kept_curves, margin, require_share, run_scores, scored
+from fastgtd.algorithms.parameters import Parameter
+from fastgtd.analysis.comparison import Pair, tested
+from fastgtd.analysis.scores import (
+    Criterion,
+    criterion_of,
+    kept_curves,
+    require_share,
+    run_scores,
+    scored,
+    scores_by_seed,
+)
 from fastgtd.analysis.settings import Columns, ResultsLike, Settings, Where, label, settings_of
 from fastgtd.errors import InputError, spelling
-from fastgtd.learning.modifiers import OPTIONS
 from fastgtd.store import schema
 
 RATES = ["n_runs", "n_diverged", "divergence_rate", "divergence_low", "divergence_high", "soft_divergence_rate"]
 FLAGS = ["settings", "at_edge", "unequal_budgets"]
 
 
-def winners(settings: Settings, criterion: Criterion, keys: list[str]) -> pd.DataFrame:
-    """The best setting's scored row for each value of `keys`. Of infinite scores, the least divergent."""
-    table = scored(settings, criterion)
+def leading(table: pd.DataFrame, criterion: Criterion, keys: list[str]) -> pd.DataFrame:
+    """The row with the best `score` for each value of `keys`. Of infinite scores, the least divergent."""
     group = table.groupby(keys, dropna=False, sort=False).ngroup()
     ranks = table["soft_divergence_rate"], table["divergence_rate"], criterion.sign * table["score"], group
     order = np.lexsort(ranks)
     return table.iloc[order[~group.iloc[order].duplicated().to_numpy()]]
 
 
-def _can_pass(name: str, value: float, direction: float) -> bool:
-    """Whether a grid could go on beyond `value`. Nothing lies beyond lam = 1."""
-    declared = [each[name] for each in (OPTIONS, *(r.parameters for r in RULES.values())) if name in each]
-    beyond = value + direction * (1 if declared and not declared[0].range.allows(value + 1e-9) else 1e-9)
-    return math.isfinite(value) and (not declared or any(each.range.allows(beyond) for each in declared))
+def winners(settings: Settings, criterion: Criterion, keys: list[str]) -> pd.DataFrame:
+    """The best setting's scored row for each value of `keys`."""
+    return leading(scored(settings, criterion), criterion, keys)
+
+
+def _can_pass(declared: Parameter | None, values: pd.Series, edge: float, direction: int) -> bool:
+    """Whether a grid could go on beyond `edge`. Nothing lies beyond a built-in rule's lam = 1."""
+    # Values outside the range show that a table's column only shares the parameter's name.
+    if declared is None or not all(map(declared.range.allows, values.unique())):
+        return math.isfinite(edge)
+    return math.isfinite(edge) and declared.range.allows(edge + direction * (1 if declared.range.is_whole else 1e-9))
 
 
 def _edges(rivals: Settings, winner: pd.Series) -> str:
-    found = []
+    found, declared = [], rivals.declared[winner["algorithm"]]
     for name in rivals.axes:
         values = rivals.table[name].dropna()
-        if values.dtype.kind in "fi" and values.nunique() > 1:
+        if values.dtype.kind in "fiu" and values.nunique() > 1:
             for word, edge, direction in (("smallest", values.min(), -1), ("largest", values.max(), 1)):
-                if winner[name] == edge and _can_pass(name, edge, direction):
+                if winner[name] == edge and _can_pass(declared.get(name), values, edge, direction):
                     found.append(f"{word} {name}")
     return ", ".join(found)
 
@@ -71,7 +83,7 @@ def best(
     return table[list(columns)].reset_index(drop=True)
 
 
-def _require_paired(runs: dict[str, pd.DataFrame]) -> None:
+def _require_paired(runs: dict[str, pd.Series]) -> None:
     seeds = set().union(*(each.index for each in runs.values()))
     for name, each in runs.items():
         if each.index.has_duplicates:
@@ -85,33 +97,11 @@ def _require_paired(runs: dict[str, pd.DataFrame]) -> None:
             )
 
 
-def _paired(a: pd.DataFrame, b: pd.DataFrame, sign: int, confidence: float) -> dict[str, Any]:
-    """`lead` is positive where the evidence favours a."""
-    b, n = b.loc[a.index], len(a)
-    row: dict[str, Any] = {"n_pairs": n, "a_diverged": int(a["diverged"].sum()), "b_diverged": int(b["diverged"].sum())}
-    if row["a_diverged"] or row["b_diverged"]:
-        # No mean exists, so ask whether the seeds on which just one diverged fall evenly.
-        only_a, only_b = (int((x["diverged"] & ~y["diverged"]).sum()) for x, y in ((a, b), (b, a)))
-        p = min(1.0, 2 * special.bdtr(min(only_a, only_b), only_a + only_b, 0.5))
-        difference = sign * ((math.inf if row["a_diverged"] else 0) - (math.inf if row["b_diverged"] else 0))
-        test, half, lead = "McNemar", math.nan, float(only_b - only_a)
-    else:
-        gaps = a["score"] - b["score"]
-        difference, error = float(gaps.mean()), float(gaps.sem())
-        p = 2 * special.stdtr(n - 1, -abs(difference) / error) if error else float(difference == 0)
-        test, half, lead = "paired t", margin(error, n, confidence), -sign * difference
-    interval = {"difference": difference, "low": difference - half, "high": difference + half}
-    return row | interval | {"test": test, "p_value": p, "lead": lead}
-
-
-def _comparisons(
-    problem: Settings, criterion: Criterion, names: list[str], baseline: str | None, confidence: float
-) -> Iterator[dict[str, Any]]:
+def _pairs(problem: Settings, scores: dict[str, pd.Series], names: list[str], baseline: str | None) -> Iterator[Pair]:
     rows = problem.table.to_dict("records")
     ids = {label(row, names): row["config_id"] for row in rows}
     if len(ids) < len(rows):
         ids = {f"{label(row, names)} [{row['config_id']}]": row["config_id"] for row in rows}
-    scores = dict(list(run_scores(problem, criterion).set_index("seed").groupby("config_id")))
     runs = {name: scores[config_id] for name, config_id in ids.items()}
     _require_paired(runs)
     pairs = list(combinations(ids, 2))
@@ -120,11 +110,8 @@ def _comparisons(
         pairs = [(name, baseline) for name in ids if name != baseline]
     shared = {name: rows[0][name] for name in problem.problem}
     for a, b in pairs:
-        row = _paired(runs[a], runs[b], criterion.sign, 1 - (1 - confidence) / len(pairs))
-        lead, adjusted = row.pop("lead"), np.minimum(row["p_value"] * len(pairs), 1.0)
-        winner = (a if lead > 0 else b) if adjusted < 1 - confidence else None
-        outcome = {"p_adjusted": adjusted, "winner": winner, "a_config_id": ids[a], "b_config_id": ids[b]}
-        yield shared | {"a": a, "b": b} | row | outcome
+        keys = shared | {"a": a, "b": b, "a_config_id": ids[a], "b_config_id": ids[b]}
+        yield Pair(keys, runs[a].to_numpy(), runs[b].to_numpy(), len(pairs))
 
 
 def compare(
@@ -138,24 +125,23 @@ def compare(
 ) -> pd.DataFrame:
     """Compare the algorithms' best settings by seed: all pairs on each task, or each against `baseline`.
 
-    `difference` is the mean of a − b. Its intervals, `p_adjusted` and `winner` hold for all of a task's pairs
-    at once (Bonferroni). If either side has a diverged run, the test is of which diverges more often.
+    `difference` is the mean of a − b, with a bootstrap interval and a paired permutation test. The intervals,
+    `p_adjusted` and `winner` hold for all of a task's pairs at once (Bonferroni). If either side has a diverged
+    run, the test is of which diverges more often. `a_share_won` is the share of seeds on which a did better.
     """
     require_share(confidence=confidence)
     settings = settings_of(source, where)
     criterion, keys = criterion_of(settings, criterion), settings.contestant(by)
     chosen = settings.subset(winners(settings, criterion, keys).index)
     names = [name for name in keys if name not in settings.problem]
-    rows = [
-        row
-        for problem in chosen.split(settings.problem)
-        for row in _comparisons(problem, criterion, names, baseline, confidence)
-    ]
-    if not rows:
+    scores = scores_by_seed(chosen, criterion)
+    pairs = [pair for problem in chosen.split(settings.problem) for pair in _pairs(problem, scores, names, baseline)]
+    if not pairs:
         raise InputError(
             'No two algorithms learn the same values on the same task. To compare the settings of one, give by="alpha".'
         )
-    return pd.DataFrame(rows)
+    table, ids = pd.DataFrame(tested(pairs, criterion, confidence)), ["a_config_id", "b_config_id"]
+    return table[[*table.columns.drop(ids), *ids]]
 
 
 def _tolerance_rank(n: int, coverage: float, confidence: float) -> int:

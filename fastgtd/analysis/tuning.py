@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fastgtd.analysis.scores import Criterion, criterion_named, margin, run_scores, scored, unmeasured
+from fastgtd.analysis.scores import Criterion, criterion_named, unmeasured, with_intervals
 from fastgtd.analysis.settings import Columns, settings_of
 from fastgtd.analysis.statistics import FLAGS, RATES, best
 from fastgtd.blas import one_blas_thread
@@ -54,11 +54,12 @@ def tune(
     by: Columns = (),
     fresh_seeds: Any = None,
     scheduler: Any = None,
+    client: Any = None,
     progress: bool = False,
 ) -> pd.DataFrame:
     """Run a sweep, pick winners as `best` does, and run those again on seeds that had no part in that.
 
-    `score`, its 95% interval and the divergence rates come from the fresh seeds, and `tuning_score` from the
+    `score`, its 95% bootstrap interval and the divergence rates come from the fresh seeds, and `tuning_score` from the
     sweep's own. `fresh_seeds` is a count or the seeds themselves; by default there are as many as the sweep
     has. With `out`, the fresh runs go in a subdirectory such as fresh_mean_rmsve, and both parts resume.
     """
@@ -70,7 +71,7 @@ def tune(
 
     def completed(plan: Plan, directory: str | Path | None, progress: bool = False) -> Results:
         runner = runner_for(directory, workers, device)
-        with one_blas_thread(), runner.working(scheduler, progress):
+        with one_blas_thread(), runner.working(scheduler if client is None else client, progress):
             return runner.results(plan)
 
     with one_blas_thread():
@@ -90,12 +91,7 @@ def tune(
     if directory:
         _set_aside_if_outdated(directory, ids, seeds, again)
     fresh = settings_of(completed(plan.only(ids, again), directory))
-    runs = run_scores(fresh, judged).rename(columns={"score": judged.name})
-    runs["soft_diverged"] = fresh.rows("runs", "soft_diverged")["soft_diverged"]
-
-    scores = scored(settings_of(runs.assign(algorithm="winner")), judged)
-    half = margin(scores["score_se"], scores["n_runs"])
-    scores = scores.assign(score_low=scores["score"] - half, score_high=scores["score"] + half)
+    scores = with_intervals(fresh, judged)
     figures = ["score", "score_se", "score_low", "score_high", *RATES]
     table = chosen.drop(columns=["score_se", *RATES]).rename(columns={"score": "tuning_score"})
     table = table.merge(scores[["config_id", *figures]], on="config_id", how="left")

@@ -45,6 +45,17 @@ def test_a_curve_ends_in_a_cross_when_a_run_diverges(results, ax, band):
     assert "100% diverged, 100% soft" in line.get_label()
 
 
+@pytest.mark.parametrize("keep", [[], ["curves"]])
+def test_an_outlier_takes_no_band_to_zero(ax, keep):
+    algorithm = {"name": "etd", "alpha": [2**-13, 2**-12]}
+    sweep = {"steps": 5000, "seeds": range(50, 100), "keep": keep, "task": "baird", "algorithm": algorithm}
+    results = fastgtd.run(sweep, workers=1)
+    assert (results.summary["mean_rmsve_se"] * 2 > results.summary["mean_rmsve_mean"]).any()
+    for plot in (plots.learning_curves, plots.sensitivity):
+        plot(results, ax=ax)
+    assert [each.get_paths()[0].vertices[:, 1].min() > 0 for each in ax.collections] == [True] * 3
+
+
 def test_sensitivity_marks_diverged_settings(results, ax):
     plots.sensitivity(results, where={"beta": None}, ax=ax)
     assert [line.get_xdata().tolist() for line in ax.lines if line.get_marker() == "x"] == [[0.064]]

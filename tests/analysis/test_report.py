@@ -113,6 +113,30 @@ def test_scores_on_fresh_seeds_are_shown_while_they_are_fresh(sweep, tmp_path, n
     assert "flatters" in text_of(fastgtd.report(tmp_path))
 
 
+def test_after_tuning_the_verdicts_are_those_of_the_fresh_runs(tmp_path, no_figures):
+    """etd leads on the tuning seeds. One of its fresh runs then has an error in the thousands."""
+    sweep = small({"name": ["td", "etd"], "alpha": 2**-12, "lam": [0, 0.9]}, steps=5000, seeds=50)
+
+    def words():
+        return " ".join(text_of(fastgtd.report(tmp_path)).split())
+
+    fastgtd.run(sweep, tmp_path, workers=1)
+    assert re.search(r"sweep's seeds, by etd .* td etd the sweep's \(50\) .* < 0.0001 etd", words())
+    assert (fastgtd.tune(sweep, tmp_path, workers=1)["score_low"] > 0).all()
+    assert re.search(r"is by td alpha=\S+ lam=0.9: on fresh seeds .* td etd fresh \(50\) .* not clear", words())
+
+    fastgtd.run(sweep | {"algorithm": {"name": "tdc", "alpha": 2**-8, "eta": 4}}, tmp_path, workers=1)
+    assert re.search(r"sweep's seeds, by tdc .* of tdc has no fresh runs.* tdc etd the sweep's \(50\)", words())
+
+
+def test_the_report_follows_the_criterion_and_contestants_of_tuning(tmp_path, no_figures):
+    sweep = small({"name": "tdc", "alpha": [0.001, 0.004], "beta": [0.0125, 0.05]})
+    score = fastgtd.tune(sweep, tmp_path, workers=1, criterion="late", by="beta", fresh_seeds=7)["score"].min()
+    text = " ".join(text_of(fastgtd.report(tmp_path)).split())
+    assert re.search(rf"best late RMSVE is by tdc [^:]*: on fresh seeds it is {score:.4g}", text)
+    assert re.search(r"beta=0.0125 tdc alpha=\S+ beta=0.05 fresh \(7\)", text)
+
+
 def test_a_users_rule_is_never_run_or_taken_for_a_built_in(tmp_path):
     code = tmp_path / "mine.py"
     code.write_text("def td(step, state):\n    return step.reward * step.x\n")

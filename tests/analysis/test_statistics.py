@@ -1,10 +1,15 @@
+from functools import partial
+
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from scipy import stats
 
 import fastgtd
 from fastgtd import InputError
+from fastgtd.algorithms import RULES
+from fastgtd.analysis.inference import mean_interval, paired_p_values
 
 
 def runs(column="mean_rmsve", **scores):
@@ -18,7 +23,8 @@ def runs(column="mean_rmsve", **scores):
 
 def test_runs_are_paired_by_seed_and_not_by_position():
     (row,) = fastgtd.compare(runs(A={5: 1, 6: 10, 7: 100}, B={7: 102, 5: 3, 6: 12})).itertuples()
-    assert (row.difference, row.low, row.high, row.winner) == (-2, -2, -2, "A")
+    assert (row.difference, row.low, row.high, row.winner) == (-2, -2, -2, None)
+    assert (row.a_share_won, row.b_share_won, row.p_value) == (1, 0, 0.25)
 
 
 def test_a_missing_or_repeated_seed_is_reported():
@@ -55,9 +61,9 @@ def test_no_divergence_in_a_thousand_has_an_upper_bound():
 
 
 def test_a_larger_greedy_value_is_better():
-    table = runs("greedy_value", A=[1, 2, 3, 4], B=[2, 3.1, 4, 5])
-    assert fastgtd.compare(table, "greedy_value")["winner"].item() == "B"
-    table = table.assign(alpha=[1] * 4 + [2] * 4, algorithm="q")
+    table = runs("greedy_value", A=[1, 2, 3, 4, 5, 6], B=[2, 3.1, 4, 5, 6, 7])
+    assert fastgtd.compare(table, "greedy_value").loc[0, ["winner", "b_share_won"]].tolist() == ["B", 1]
+    table = table.assign(alpha=[1] * 6 + [2] * 6, algorithm="q")
     assert fastgtd.best(table, "greedy_value")["alpha"].item() == 2
     table.loc[7, "greedy_value"] = -np.inf
     assert fastgtd.best(table, "greedy_value")["alpha"].item() == 1
@@ -66,17 +72,69 @@ def test_a_larger_greedy_value_is_better():
 def test_the_paired_test_is_scipys_with_a_correction():
     a, b, c = np.random.default_rng(0).normal(size=(3, 12))
     table = fastgtd.compare(runs(A=a, B=b, C=c), baseline="B")
-    expected = stats.ttest_rel(a, b)
+    exact = stats.permutation_test((a, b), lambda x, y, axis: np.mean(x - y, axis), permutation_type="samples")
     assert table["a"].tolist() == ["A", "C"]
-    assert table.loc[0, "p_value"] == pytest.approx(expected.pvalue)
-    assert tuple(table.loc[0, ["low", "high"]]) == pytest.approx(expected.confidence_interval(0.975))
+    assert table.loc[0, "p_value"] == pytest.approx(exact.pvalue)
+    assert table.loc[0, "p_adjusted"] == pytest.approx(min(1, 2 * exact.pvalue))
+
+
+def test_the_interval_is_scipys_expanded_percentile():
+    gaps = np.random.default_rng(0).lognormal(size=40)
+    level = 1 - 2 * stats.norm.sf(stats.t.ppf(0.975, 39) * np.sqrt(40 / 39))
+    expected = stats.bootstrap((gaps,), np.mean, confidence_level=level, method="percentile", rng=0)
+    (row,) = fastgtd.compare(runs(A=gaps, B=0 * gaps)).itertuples()
+    assert (row.low, row.high) == pytest.approx(expected.confidence_interval, rel=0.01)
+
+
+def test_many_seeds_give_the_normal_theory():
+    a, b = np.random.default_rng(0).normal([[0.04], [0]], size=(2, 3001))
+    (row,), expected = fastgtd.compare(runs(A=a, B=b)).itertuples(), stats.ttest_rel(a, b)
+    assert (row.low, row.high) == pytest.approx(expected.confidence_interval(), abs=0.008)
+    assert row.p_value == pytest.approx(expected.pvalue, rel=0.5, abs=0.005)
+
+
+def test_winning_every_seed_wins_despite_an_outlier_and_many_pairs():
+    noise = np.random.default_rng(0).random((26, 30))
+    scores = {f"r{k}": k + each for k, each in enumerate(noise)}
+    scores["r25"][0] = 1e6
+    table = fastgtd.compare(runs(**scores))
+    assert (table["winner"] == table["a"]).all()
+    assert (table["high"] < 0).all()
+    # Of all the changes of sign, just two are as extreme.
+    assert table["p_value"].to_numpy() == pytest.approx(2 / 2**30)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("n", [1, 2, 12, 300])
+def test_ties_are_won_by_neither(n):
+    (row,) = fastgtd.compare(runs(A=[0.1] * n, B=[0.1] * n)).itertuples()
+    assert (row.a_share_won, row.b_share_won, row.p_value, row.winner) == (0, 0, 1, None)
+    np.testing.assert_array_equal([row.low, row.high], np.nan if n == 1 else 0)
+
+
+def test_error_rates_and_coverage_on_emphatic_tds_errors():
+    task, algorithm = {"name": "baird", "gamma": [0.3, 0.99]}, {"name": "etd", "alpha": 2**-11}
+    pools = fastgtd.run({"steps": 1000, "seeds": 4000, "task": task, "algorithm": algorithm}, workers=1).runs
+    mild, heavy = (each.to_numpy() for _, each in pools.groupby("gamma")["mean_rmsve"])
+    rng = np.random.default_rng(0)
+    assert 0.025 < np.mean(paired_p_values(np.subtract(*rng.choice(heavy, (2, 30, 500)))) < 0.05) < 0.075
+    for n in (5, 10):
+        low, high = mean_interval(rng.choice(mild, (n, 500)), is_signed=False)
+        assert 0.91 < np.mean((low < mild.mean()) & (mild.mean() < high)) < 0.98
+
+
+@pytest.mark.parametrize("n", [2, 5, 50, 1000])
+def test_an_errors_interval_is_never_negative(n):
+    errors = np.r_[1e4, np.ones(n - 1)][:, None]
+    low, high = mean_interval(errors, is_signed=False)
+    assert 0 <= low < errors.mean() < high < np.inf
 
 
 def test_intervals_cover_all_pairs_at_once():
     rng, trials, means = np.random.default_rng(1), 300, {"A": 0, "B": 0, "C": 1, "D": 3}
-    table = pd.MultiIndex.from_product([range(trials), means, range(8)], names=["task", "algorithm", "seed"])
+    table = pd.MultiIndex.from_product([range(trials), means, range(12)], names=["task", "algorithm", "seed"])
     table = table.to_frame(index=False).astype({"task": str})
-    luck = 10 * rng.normal(size=(trials, 1, 8)) + rng.normal(size=(trials, 4, 8))
+    luck = 10 * rng.normal(size=(trials, 1, 12)) + rng.normal(size=(trials, 4, 12))
     pairs = fastgtd.compare(table.assign(mean_rmsve=table["algorithm"].map(means) + luck.ravel()))
     truth = pairs["a"].map(means) - pairs["b"].map(means)
     # Without the correction this is near 0.8, and without pairing near 1.
@@ -140,8 +198,38 @@ def test_the_late_error_is_that_of_the_last_tenth(results, sweep):
     ],
 )
 def test_only_an_edge_that_could_be_moved_is_flagged(name, values, edge):
-    table = pd.DataFrame({"algorithm": "td", "seed": 0, name: values, "mean_rmsve": [1.0, 2.0, 3.0]})
+    algorithm = next(rule.name for rule in RULES.values() if name in ("alpha", *rule.parameters))
+    table = pd.DataFrame({"algorithm": algorithm, "seed": 0, name: values, "mean_rmsve": [1.0, 2.0, 3.0]})
     assert fastgtd.best(table)["at_edge"].item() == edge
+
+
+def test_only_a_built_in_rule_has_built_in_ranges():
+    def td(step, state, lam=0.0):
+        return (1 + lam) * step.td_error(state.w) * step.x
+
+    algorithms = [{"name": td, "lam": [0.5, 1]}, {"name": "td", "label": "theirs", "lam": [0.5, 1]}]
+    sweep = {"steps": 50, "seeds": 2, "task": "boyan", "algorithm": [each | {"alpha": 1e-4} for each in algorithms]}
+    table = fastgtd.best(fastgtd.run(sweep, workers=1))
+    assert table[["lam", "at_edge"]].to_numpy().tolist() == [[1, "largest lam"], [1, ""]]
+
+
+@pytest.mark.parametrize("kind", ["categorical", "nullable", "arrow"])
+def test_every_kind_of_column_gives_the_same_answers(results, kind):
+    plain = results.runs.assign(expected_radius=results.runs["alpha"] * 50, mean_square_radius=np.nan)
+    plain["initial_weights"] = [np.ones(2)] * len(plain)
+    scalars = plain.columns.drop(plain.filter(regex="curve|weights"))
+    other = {
+        "categorical": lambda: plain.astype(dict.fromkeys(scalars, "category")),
+        "nullable": plain.convert_dtypes,
+        "arrow": lambda: pa.Table.from_pandas(plain).to_pandas(types_mapper=pd.ArrowDtype),
+    }[kind]()
+    for answer in (
+        partial(fastgtd.best, criterion="late", by="beta"),
+        partial(fastgtd.compare, where={"beta": [None, 0.05]}),
+        partial(fastgtd.tolerance_band, criterion="curve_rmsve"),
+        fastgtd.predictions,
+    ):
+        pd.testing.assert_frame_equal(answer(other), answer(plain), check_dtype=False)
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,11 @@
 from typing import TYPE_CHECKING
 
 import numpy as np
+import pandas as pd
 
+from fastgtd.analysis.inference import mean_interval, moment_interval
 from fastgtd.analysis.plots import style
-from fastgtd.analysis.scores import Criterion, criterion_of, margin, unmeasured
+from fastgtd.analysis.scores import Criterion, criterion_of, unmeasured
 from fastgtd.analysis.settings import REMEDIES, Columns, ResultsLike, Settings, Where, label, pooled, settings_of
 from fastgtd.analysis.statistics import tolerance_band, winners
 from fastgtd.errors import spelling
@@ -20,6 +22,13 @@ FEW_SETTINGS = 8
 def _line_keys(settings: Settings, by: Columns) -> list[str]:
     """A line for each setting where there are few, and otherwise one for each algorithm."""
     return settings.contestant(settings.axes if len(settings) <= FEW_SETTINGS and not by else by)
+
+
+def _confidence_band(setting: Settings, error: str, curve: pd.DataFrame) -> np.ndarray:
+    """Only kept curves can be resampled."""
+    if setting.has(column := f"curve_{error}"):
+        return mean_interval(np.vstack(setting.rows("runs", column)[column].tolist()), is_signed=False)
+    return moment_interval(curve[f"{error}_mean"], curve[f"{error}_se"], curve["n_runs"], is_signed=False)
 
 
 def learning_curves(
@@ -58,12 +67,11 @@ def learning_curves(
         name = f"{line.name} {label(row, [each for each in tuned if each not in told])}".strip()
         alive, name = np.isfinite(mean), name + style.divergence_note(row)
         handles += ax.plot(step[alive], mean[alive], color=line.color, ls=line.dashes, lw=1.5, label=name)
-        if band == "tolerance":
-            low, high = tolerance_band(line.settings, f"curve_{error}")[["low", "high"]].to_numpy().T
-        else:
-            half = margin(curve[f"{error}_se"], curve["n_runs"]).to_numpy()
-            low, high = np.maximum(mean - half, 0), mean + half
         if band:
+            if band == "tolerance":
+                low, high = tolerance_band(line.settings, f"curve_{error}")[["low", "high"]].to_numpy().T
+            else:
+                low, high = _confidence_band(line.settings, error, curve)
             ax.fill_between(step, low, high, np.isfinite(high), color=line.color, alpha=0.15, lw=0)
         if not alive.all():
             ax.plot(step[alive][-1:], mean[alive][-1:], "X", color=line.color, ms=9, mec="white", zorder=5)

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from fastgtd.analysis.plots import style
-from fastgtd.analysis.scores import Criterion, criterion_of, margin, run_scores, scored
+from fastgtd.analysis.scores import Criterion, criterion_of, run_scores, scored, with_intervals
 from fastgtd.analysis.settings import Columns, ResultsLike, Where, settings_of
 from fastgtd.analysis.statistics import winners
 from fastgtd.errors import InputError
@@ -49,17 +49,16 @@ def sensitivity(
     """The score against one parameter, with the others at their best there, and a 95% band."""
     settings, over, ruler = style.along(settings_of(source, where), over)
     judged, keys = criterion_of(settings, criterion), [k for k in settings.contestant(by) if k != over]
-    table = winners(settings, judged, [*keys, over])
-    lines, ax = list(style.series(settings.subset(table.index), keys)), style.axes(ax)
+    chosen = settings.subset(winners(settings, judged, [*keys, over]).index)
+    lines, table, ax = list(style.series(chosen, keys)), with_intervals(chosen, judged), style.axes(ax)
     handles, lost = [], []
     for line in lines:
         rows = table.loc[line.settings.table.index].sort_values(over)
         x, score = ruler.place(rows[over]), rows["score"].where(np.isfinite(rows["score"]))
-        half, is_soft = margin(rows["score_se"], rows["n_runs"]), rows["soft_divergence_rate"] > 0
+        is_soft = rows["soft_divergence_rate"] > 0
         look = {"color": line.color, "ls": line.dashes, "marker": line.marker, "label": line.name}
         handles += ax.plot(x, score, ms=3, lw=1.3, **look)
-        low = score - half if judged.sign < 0 else np.maximum(score - half, 0)
-        ax.fill_between(x, low, score + half, color=line.color, alpha=0.2, lw=0)
+        ax.fill_between(x, rows["score_low"], rows["score_high"], color=line.color, alpha=0.2, lw=0)
         _rings(ax, x[is_soft], score[is_soft], line.color)
         lost += [(x[score.isna()], line.color)] * bool(score.isna().any())
     ruler.mark(ax)

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterator
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
 from fastgtd.analysis.predictions import OUTCOMES, predictions
 from fastgtd.analysis.report.overview import Overview
-from fastgtd.analysis.report.tables import both_rates, estimate
+from fastgtd.analysis.report.tables import both_rates, interval, number
+from fastgtd.analysis.scores import with_intervals
 from fastgtd.analysis.settings import Settings, pooled
 from fastgtd.analysis.statistics import winners
 from fastgtd.store import schema
@@ -34,23 +36,40 @@ def _divergence(overview: Overview) -> Iterator[str]:
         yield f"Over all of each algorithm's settings: {rates}."
 
 
+def _score(row: dict[str, Any]) -> str:
+    limits = interval(row["score_low"], row["score_high"])
+    return number(row["score"]) + f" (95% interval {limits})" * bool(limits)
+
+
+def _leader(overview: Overview, row: dict[str, Any]) -> str:
+    who = f"{row['algorithm']} {overview.setting_name(row)}".strip()
+    text = f"On {overview.problem_name(row)}, the {'best ' * (len(overview.settings) > len(overview.problems))}"
+    if row["is_fresh"]:
+        text += f"{overview.criterion} is by {who}: on fresh seeds it is {_score(overview.fresh[row['config_id']])}"
+    else:
+        alone = overview.settings.subset(overview.settings.table["config_id"] == row["config_id"])
+        (own,) = with_intervals(alone, overview.criterion).to_dict("records")
+        text += f"{overview.criterion} is {_score(own)} on the sweep's seeds, by {who}"
+    if row["soft_divergence_rate"]:
+        text += f", though {percent(row['soft_divergence_rate'])} of those runs diverged softly"
+    return f"{text}." + f" On the seeds that chose it, it was {number(row['tuning_score'])}." * row["is_fresh"]
+
+
 def _leaders(overview: Overview) -> Iterator[str]:
-    problem, criterion = overview.settings.problem, overview.criterion
-    rows = winners(overview.settings, criterion, problem).to_dict("records")
-    if lost := [overview.problem_name(row) for row in rows if not math.isfinite(row["score"])]:
-        tasks = ", ".join(lost) if len(lost) <= MOST_OF_A_KIND else f"{len(lost):,} of the tasks"
-        yield f"On {tasks}, every setting had a run that diverged, so none has a finite {criterion}."
+    rows = overview.leaders.to_dict("records")
+    on_own_seeds = winners(overview.settings, overview.criterion, overview.settings.problem)
+    always = [overview.problem_name(row) for row in on_own_seeds.to_dict("records") if math.isinf(row["score"])]
+    lost = [overview.problem_name(row) for row in rows if math.isinf(row["score"])]
+    for names, what in (
+        ([name for name in lost if name in always], "every setting had a run that diverged"),
+        ([name for name in lost if name not in always], "every best setting diverged, some only on fresh seeds"),
+    ):
+        if names:
+            tasks = ", ".join(names) if len(names) <= MOST_OF_A_KIND else f"{len(names):,} of the tasks"
+            yield f"On {tasks}, {what}, so none has a finite {overview.criterion}."
     rows = [row for row in rows if math.isfinite(row["score"])]
     for row in rows[:MOST_OF_A_KIND]:
-        task = overview.problem_name(row)
-        who = f"{row['algorithm']} {overview.setting_name(row)}".strip()
-        text = f"On {task}, the {'best ' * (len(overview.settings) > len(overview.problems))}{criterion} is "
-        text += f"{estimate(row['score'], row['score_se'])}, by {who}"
-        if fresh := overview.fresh.get(row["config_id"]):
-            text += f"; on fresh seeds it is {estimate(fresh['score'], fresh['score_se'])}"
-        if row["soft_divergence_rate"]:
-            text += f", though {percent(row['soft_divergence_rate'])} of its runs diverged softly"
-        yield f"{text}."
+        yield _leader(overview, row)
     if len(rows) > MOST_OF_A_KIND:
         yield f"The table below has {counted(len(rows) - MOST_OF_A_KIND, 'more task')}."
 
@@ -94,7 +113,12 @@ def cautions(overview: Overview) -> Iterator[str]:
     table, best = overview.settings.table, overview.best
     if table["n_runs"].min() == 1:
         yield "A setting with a single seed has no standard error, and may owe its place to luck."
-    if (best["settings"] > 1).any() and not set(best["config_id"]) & overview.fresh.keys():
+    if overview.fresh and len(untuned := overview.contestants.query("not is_fresh")):
+        yield (
+            f"A best setting of {', '.join(untuned['algorithm'].unique())} has no fresh runs, so it is judged on the "
+            "seeds that chose it, which flatters it. Run fastgtd tune into this directory again."
+        )
+    elif not overview.fresh and (best["settings"] > 1).any():
         yield (
             "Best settings are scored on the seeds that chose them, which flatters them. "
             "For scores on fresh seeds, run fastgtd tune into this directory."

@@ -8,9 +8,9 @@ from typing import Any
 
 import pandas as pd
 
-from fastgtd.analysis.scores import Criterion, scored
+from fastgtd.analysis.scores import Criterion, scored, with_intervals
 from fastgtd.analysis.settings import Settings, label, settings_of
-from fastgtd.analysis.statistics import best
+from fastgtd.analysis.statistics import RATES, best, leading, winners
 from fastgtd.analysis.tuning import fresh_directory
 from fastgtd.errors import InputError
 
@@ -67,15 +67,39 @@ class Overview:
         return found
 
     @cached_property
-    def fresh(self) -> dict[str, dict[str, Any]]:
-        """By `config_id`, the scores that `tune` left, from seeds that the sweep itself has not used."""
+    def fresh_runs(self) -> Settings | None:
+        """What `tune` left of these settings, if it is from seeds that the sweep itself has not used."""
         if self.directory is None:
-            return {}
+            return None
         try:
             fresh = settings_of(fresh_directory(self.directory, self.criterion))
+            # Settings added since may not measure this criterion.
+            fresh = fresh.subset(fresh.table["config_id"].isin(scored(self.settings, self.criterion)["config_id"]))
             used = self.settings.rows("runs", "seed")["seed"].unique()
-            if fresh.rows("runs", "seed")["seed"].isin(used).any():
-                return {}
-            return {row["config_id"]: row for row in scored(fresh, self.criterion).to_dict("records")}
+            return fresh if len(fresh) and not fresh.rows("runs", "seed")["seed"].isin(used).any() else None
         except InputError:
-            return {}
+            return None
+
+    @cached_property
+    def fresh(self) -> dict[str, dict[str, Any]]:
+        """By `config_id`, the scores of the fresh runs."""
+        rows = with_intervals(self.fresh_runs, self.criterion).to_dict("records") if self.fresh_runs else []
+        return {row["config_id"]: row for row in rows}
+
+    @cached_property
+    def contestants(self) -> pd.DataFrame:
+        """Each algorithm's best setting, and any others that `tune` chose with `by`.
+
+        One with fresh runs has their score and rates. The sweep's own score is `tuning_score`.
+        """
+        table = scored(self.settings, self.criterion)
+        chosen = winners(self.settings, self.criterion, self.settings.contestant()).index
+        table = table.assign(tuning_score=table["score"], is_fresh=table["config_id"].isin(list(self.fresh)))
+        table = table[table.index.isin(chosen) | table["is_fresh"]]
+        rows = [self.fresh.get(row["config_id"], row) for row in table.to_dict("records")]
+        return table.assign(**{name: [row[name] for row in rows] for name in ("score", "score_se", *RATES)})
+
+    @cached_property
+    def leaders(self) -> pd.DataFrame:
+        """The best contestant on each problem."""
+        return leading(self.contestants, self.criterion, self.settings.problem)

@@ -13,7 +13,7 @@ from fastgtd.analysis.report import figures, markup
 from fastgtd.analysis.report.findings import cautions, counted, findings
 from fastgtd.analysis.report.overview import Overview
 from fastgtd.analysis.report.tables import comparison_tables, main_table, prediction_tables
-from fastgtd.analysis.scores import criterion_of
+from fastgtd.analysis.scores import CRITERIA, criterion_of
 from fastgtd.analysis.settings import ResultsLike, Settings, settings_of
 from fastgtd.errors import InputError, optional_module, unknown
 from fastgtd.store.commands import load, status
@@ -29,6 +29,14 @@ def _default_criterion(settings: Settings) -> str:
         if f"{score}_mean" in settings.table and settings.table[f"{score}_mean"].notna().all():
             return score
     return "mean"
+
+
+def _overview(results: Results, criterion: str | None) -> Overview:
+    """Unless a criterion is given, one that `tune` has used here comes before the default."""
+    settings = settings_of(results)
+    names = [criterion] if criterion else [_default_criterion(settings), *CRITERIA]
+    choices = [Overview(settings, criterion_of(settings, name), results.directory) for name in names]
+    return next((each for each in choices if each.fresh_runs), choices[0])
 
 
 def _drawn(overview: Overview, files: dict[str, bytes]) -> Iterator[dict[str, str]]:
@@ -87,6 +95,7 @@ def report(source: ResultsLike, out: str | Path | None = None, *, criterion: str
 
     Gives the page's path. The files go in `out`, by default the folder "report" within the results.
     `criterion` ranks the settings: by default the greedy value for control, and otherwise the mean error.
+    After `tune` it is the one that was tuned for, and findings and comparisons use the fresh runs.
     """
     jinja = optional_module("jinja2", "plot")
     results = load(source) if isinstance(source, str | Path) else source
@@ -111,9 +120,7 @@ def report(source: ResultsLike, out: str | Path | None = None, *, criterion: str
         "threshold": f"{sweep.threshold:,.10g}" if sweep.threshold else "the sweep's threshold",
     }
     if len(results.summary):
-        settings = settings_of(results)
-        judged = criterion_of(settings, criterion or _default_criterion(settings))
-        overview = Overview(settings, judged, results.directory)
+        overview = _overview(results, criterion)
         main = main_table(overview)
         files |= {"table.md": markup.markdown(main.cells).encode(), "table.tex": markup.latex(main.cells).encode()}
         content |= {

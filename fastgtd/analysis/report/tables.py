@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import combinations, islice
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from fastgtd.analysis.comparison import Pair, tested
 from fastgtd.analysis.predictions import predictions
 from fastgtd.analysis.report.overview import Overview
-from fastgtd.analysis.scores import scored
+from fastgtd.analysis.scores import scored, scores_by_seed
 from fastgtd.analysis.settings import REMEDIES, pooled
-from fastgtd.analysis.statistics import compare
 from fastgtd.errors import InputError
 from fastgtd.store import schema
 from fastgtd.terminal import percent, shown
@@ -38,6 +40,10 @@ def _spread(mean: float, error: float) -> float:
 
 def estimate(mean: float, error: float) -> str:
     return f"{number(mean)} ± {_spread(mean, error):.2g}" if math.isfinite(error) else number(mean)
+
+
+def interval(low: float, high: float) -> str:
+    return f"{number(low)} to {number(high)}" if math.isfinite(low) else ""
 
 
 def both_rates(row: Mapping[str, Any]) -> str:
@@ -82,6 +88,8 @@ def _main_row(overview: Overview, row: Mapping[str, Any]) -> dict[str, str]:
 def main_table(overview: Overview) -> Table:
     table = scored(overview.settings, overview.criterion)
     note = "± is one standard error. One diverged run makes a mean infinite."
+    if overview.fresh:
+        note += " Only one column is of the fresh seeds. The others, and the plots, are of the sweep's seeds."
     if len(table) <= MOST_LISTED_SETTINGS or len(table) == len(overview.best):
         title = "Every setting"
     else:
@@ -98,28 +106,43 @@ def main_table(overview: Overview) -> Table:
     return Table(title, note, _cells(_main_row(overview, row) for row in rows))
 
 
+def _pairs(overview: Overview) -> Iterator[Pair]:
+    """Each contestant with its problem's leader, on fresh seeds wherever both have them."""
+    everyone = overview.settings.subset(overview.contestants.index)
+    sources = {"fresh": scores_by_seed(overview.fresh_runs, overview.criterion)} if overview.fresh_runs else {}
+    # A late error has no score for each seed unless curves were kept.
+    with suppress(InputError):
+        sources["the sweep's"] = scores_by_seed(everyone, overview.criterion)
+    leaders = set(overview.leaders["config_id"])
+    for problem in islice(everyone.split(everyone.problem), MOST_COMPARED_PROBLEMS):
+        repeats = problem.table["algorithm"].duplicated(keep=False)
+        names = {
+            row["config_id"]: row["algorithm"] + f" {overview.setting_name(row)}" * is_repeated
+            for row, is_repeated in zip(problem.table.to_dict("records"), repeats)
+        }
+        # The data chose the leader, so the correction is for every pair.
+        family, task = math.comb(len(names), 2), overview.problem_name(problem.first)
+        for a, b in combinations(names, 2):
+            seeds = next((name for name, scores in sources.items() if a in scores and b in scores), None)
+            if seeds and (a in leaders or b in leaders):
+                # An unfinished sweep has seeds that only one of them has run.
+                ours, theirs = sources[seeds][a].align(sources[seeds][b], join="inner")
+                if len(ours) > 1:
+                    keys = {"task": task, "a": names[a], "b": names[b], "seeds": f"{seeds} ({len(ours):,})"}
+                    yield Pair(keys, ours.to_numpy(), theirs.to_numpy(), family)
+
+
 def _comparison_rows(overview: Overview) -> Iterator[dict[str, str]]:
-    for problem in overview.problems[:MOST_COMPARED_PROBLEMS]:
-        try:
-            pairs = compare(problem, overview.criterion)
-        except InputError:
-            # One algorithm alone, or an unfinished sweep whose seeds do not pair up.
-            continue
-        scores = scored(problem, overview.criterion).set_index("config_id")["score"] * overview.criterion.sign
-        leader = scores[pd.unique(pairs[["a_config_id", "b_config_id"]].to_numpy().ravel())].idxmin()
-        for pair in pairs[pairs["n_pairs"] > 1].to_dict("records"):
-            if leader in (pair["a_config_id"], pair["b_config_id"]):
-                has_interval = math.isfinite(pair["low"])
-                yield {
-                    "task": overview.problem_name(pair),
-                    "a": pair["a"],
-                    "b": pair["b"],
-                    "a − b": number(pair["difference"]),
-                    "95% interval": f"{pair['low']:.3g} to {pair['high']:.3g}" if has_interval else "",
-                    "test": pair["test"],
-                    "adjusted p": f"{pair['p_adjusted']:.2g}" if pair["p_adjusted"] >= 1e-4 else "< 0.0001",
-                    "better": pair["winner"] if isinstance(pair["winner"], str) else "not clear",
-                }
+    for pair in tested(list(_pairs(overview)), overview.criterion):
+        yield {name: pair[name] for name in ("task", "a", "b", "seeds")} | {
+            "won by a": percent(pair["a_share_won"]),
+            "won by b": percent(pair["b_share_won"]),
+            "a − b": number(pair["difference"]),
+            "95% interval": interval(pair["low"], pair["high"]),
+            "test": pair["test"],
+            "adjusted p": f"{pair['p_adjusted']:.2g}" if pair["p_adjusted"] >= 1e-4 else "< 0.0001",
+            "better": pair["winner"] or "not clear",
+        }
 
 
 def prediction_tables(overview: Overview) -> Iterator[Table]:
@@ -148,8 +171,11 @@ def comparison_tables(overview: Overview) -> Iterator[Table]:
     if rows := list(_comparison_rows(overview)):
         note = (
             f"The {overview.criterion} of each algorithm's best setting, paired by seed, with a correction "
-            "for all of a task's pairs. Where a run diverged, McNemar's test compares how often."
+            "for all of a task's pairs. The test is of the mean difference, so one can win most seeds and not be "
+            "better. Where a run diverged, McNemar's test compares how often."
         )
+        if overview.fresh:
+            note += " A pair is compared on fresh seeds wherever both have them."
         if len(overview.problems) > MOST_COMPARED_PROBLEMS:
             note += f" These are the first {MOST_COMPARED_PROBLEMS} tasks; fastgtd.compare gives all."
         yield Table("Each algorithm against the leader", note, _cells(rows))
