@@ -173,6 +173,7 @@ def frontier(
     workers: int | None = None,
     device: str = "cpu",
     scheduler: Any = None,
+    client: Any = None,
 ) -> pd.DataFrame:
     """Where the divergence rate crosses `level` as `over` varies, for each value of the other parameters.
 
@@ -206,7 +207,7 @@ def frontier(
             lines.append(Line(dict(zip(("task", "algorithm"), pair)), owner, search))
             keys.append({"task": task.name, "algorithm": algorithm.name} | pair[0] | pair[1])
     runner = runner_for(None if out is None else Path(out, "frontier"), workers, device)
-    with one_blas_thread(), runner.working(scheduler):
+    with one_blas_thread(), runner.working(scheduler if client is None else client):
         _finish(lines, spec, over, "soft_diverged" if soft else "diverged", runner)
         if runner.store and runner.store.part_files():
             runner.store.results(write=True)

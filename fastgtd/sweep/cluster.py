@@ -27,16 +27,28 @@ Future = Any
 
 
 @contextmanager
-def dask_client(scheduler: str | Client) -> Iterator[Client]:
-    if not isinstance(scheduler, str):
-        yield scheduler
+def dask_client(given: Any) -> Iterator[Client]:
+    """From a client, a cluster or a scheduler's address. Only a client that is made here is closed afterwards."""
+    # Asked of the type, as a closed cluster may have no address to give.
+    is_client = hasattr(type(given), "submit") and hasattr(type(given), "nthreads")
+    if not (is_client or isinstance(given, str) or hasattr(type(given), "scheduler_address")):
+        raise InputError(
+            f"`client` and `scheduler` take a Dask client, a Dask cluster or an address, not {type(given).__name__}. "
+            "To use this machine's cores, give `workers` instead."
+        )
+    status = getattr(given, "status", None)
+    if getattr(status, "name", status) in ("closing", "closed"):
+        raise InputError(f"This Dask {'client' if is_client else 'cluster'} is closed. Give one that is running.")
+    if is_client:
+        yield given
         return
     distributed = optional_module("distributed", "dask")
     try:
-        client = distributed.Client(scheduler, timeout=10, set_as_default=False)
+        client = distributed.Client(given, timeout=10, set_as_default=False)
     except (OSError, ValueError):
+        address = getattr(given, "scheduler_address", given)
         raise InputError(
-            f"No Dask scheduler answers at '{scheduler}'. Give its address, such as tcp://host:8786."
+            f"No Dask scheduler answers at '{address}'. Give its address, such as tcp://host:8786."
         ) from None
     with client:
         yield client

@@ -69,6 +69,26 @@ def test_users_code_travels_and_a_killed_worker_changes_no_row(tmp_path, monkeyp
         assert fastgtd.load(tmp_path / "refused").runs.empty
 
 
+@pytest.mark.thorough
+def test_a_cluster_serves_as_a_client_does():
+    sweep = spec("baird", {"name": "tdc", "alpha": [0.005, 0.1]}, 300, 2)
+    options = {"n_workers": 1, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    with LocalCluster(**options) as cluster, Client(cluster) as client:
+        assert_same(fastgtd.run(sweep, client=cluster).runs, fastgtd.run(sweep).runs)
+        assert fastgtd.tune(sweep, scheduler=cluster).equals(fastgtd.tune(sweep))
+        assert fastgtd.frontier(sweep, client=cluster).equals(fastgtd.frontier(sweep))
+    for closed in (cluster, client):
+        with pytest.raises(fastgtd.InputError, match="is closed"):
+            fastgtd.run(sweep, client=closed)
+
+
+@pytest.mark.parametrize("command", [fastgtd.run, fastgtd.tune, fastgtd.frontier])
+@pytest.mark.parametrize("junk", [4, LocalCluster, Client])
+def test_what_is_no_cluster_is_refused(command, junk):
+    with pytest.raises(fastgtd.InputError, match="take a Dask client"):
+        command(spec("baird", {"name": "td", "alpha": [0.1, 0.2]}), client=junk)
+
+
 def test_a_bad_address_is_named():
     with pytest.raises(fastgtd.InputError, match="No Dask scheduler answers"):
         fastgtd.run(spec("baird", {"name": "td", "alpha": 0.1}), scheduler="nonsense://127.0.0.1:1")
