@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from fastgtd.analysis.inference import COLUMNS_AT_ONCE, alike, mean_interval, paired_p_values
+from fastgtd.analysis.inference import alike, mean_interval, paired_p_values
 from fastgtd.analysis.scores import Criterion
 
 MOST_GAPS_AT_ONCE = 2_000_000
@@ -50,7 +50,7 @@ def _of_divergence(pair: Pair, sign: int) -> dict[str, Any]:
 
 def _of_means(pairs: list[Pair], sign: int, confidence: float) -> Iterator[dict[str, Any]]:
     """For pairs with equally many seeds."""
-    at_once = max(1, min(COLUMNS_AT_ONCE, MOST_GAPS_AT_ONCE // len(pairs[0].a)))
+    at_once = max(1, MOST_GAPS_AT_ONCE // len(pairs[0].a))
     for start in range(0, len(pairs), at_once):
         gaps = np.array([pair.a - pair.b for pair in pairs[start : start + at_once]]).T
         limits = mean_interval(gaps, confidence, is_signed=True)
