@@ -10,6 +10,7 @@ from fastgtd.analysis.inference import alike, mean_interval
 from fastgtd.analysis.settings import Settings
 from fastgtd.errors import InputError, spelling
 from fastgtd.store import schema
+from fastgtd.store.manifest import Sweep
 
 SPANS = ("mean", "final", "late")
 CRITERIA = (*SPANS, *(f"{span}_{error}" for span in SPANS for error in schema.ERRORS), "greedy_value")
@@ -42,16 +43,21 @@ class Criterion:
         return "greedy value" if self.sign < 0 else f"{self.name.partition('_')[0]} {self.error.upper()}"
 
 
-def criterion_named(name: str | Criterion, errors: Any) -> Criterion:
+def criterion_named(name: str | Criterion, sweep: Sweep | None) -> Criterion:
     """A bare "mean", "final" or "late" is of the first error that the sweep measures."""
     if isinstance(name, Criterion):
         return name
     name = spelling(name, CRITERIA, "criterion")
-    return Criterion(f"{name}_{(errors or schema.ERRORS)[0]}" if name in SPANS else name)
+    criterion = Criterion(f"{name}_{(sweep.errors if sweep else schema.ERRORS)[0]}" if name in SPANS else name)
+    if criterion.is_late and sweep and sweep.checkpoint_spacing == "log":
+        raise InputError(
+            'The last tenth of a run has hardly any log-spaced checkpoints. Use "final", or space them evenly.'
+        )
+    return criterion
 
 
 def criterion_of(settings: Settings, name: str | Criterion) -> Criterion:
-    return criterion_named(name, settings.sweep and settings.sweep.errors)
+    return criterion_named(name, settings.sweep)
 
 
 def unmeasured(what: object, who: str = "These results") -> InputError:

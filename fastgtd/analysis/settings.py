@@ -22,7 +22,7 @@ from fastgtd.store.identity import BUILT_IN
 from fastgtd.store.manifest import Manifest, Sweep
 from fastgtd.store.results import Results
 from fastgtd.tasks import TASKS
-from fastgtd.tasks.registry import ARRAY_PARAMETERS, find_task
+from fastgtd.tasks.registry import COMMON_PARAMETERS, find_task
 from fastgtd.terminal import problem_columns, shown
 
 Where = Mapping[str, Any] | None
@@ -263,7 +263,7 @@ def _from_runs(runs: pd.DataFrame) -> Settings:
             raise InputError(f"This needs the {name} table. Give the results or their directory.")
         return stored
 
-    task_parameters = [name for name in parameters if name in of_tasks or name in ARRAY_PARAMETERS]
+    task_parameters = [name for name in parameters if name in of_tasks or name in COMMON_PARAMETERS]
     declared = {name: OPTIONS | (RULES[name].parameters if name in RULES else {}) for name in set(table["algorithm"])}
     return Settings(_with_rates(table.reset_index(drop=True)), parameters, task_parameters, None, read, declared)
 

@@ -21,6 +21,7 @@ from fastgtd.analysis.scores import (
 )
 from fastgtd.analysis.settings import Columns, ResultsLike, Settings, Where, label, settings_of
 from fastgtd.errors import InputError, spelling
+from fastgtd.evaluation.schedule import Schedule
 from fastgtd.store import schema
 
 RATES = ["n_runs", "n_diverged", "divergence_rate", "divergence_low", "divergence_high", "soft_divergence_rate"]
@@ -186,7 +187,10 @@ def tolerance_band(
         bands.append(pd.DataFrame({"config_id": config_id, **limits}))
     table = settings.table[[*settings.keys, *RATES]].merge(pd.concat(bands), on="config_id")
     if is_curve:
-        points = table.groupby("config_id")["low"]
-        step = table["steps"] * points.cumcount() // (points.transform("size") - 1)
+        spacing = settings.sweep.checkpoint_spacing if settings.sweep else "linear"
+        sizes = table.groupby("config_id", sort=False)["steps"].agg(["first", "size"]).to_numpy().tolist()
+        step = np.concatenate(
+            [Schedule(steps, n_checkpoints=size - 1, spacing=spacing).checkpoints for steps, size in sizes]
+        )
         table.insert(len(settings.keys), "step", step)
     return table

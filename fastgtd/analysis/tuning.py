@@ -64,7 +64,7 @@ def tune(
     has. With `out`, the fresh runs go in a subdirectory such as fresh_mean_rmsve, and both parts resume.
     """
     spec = read_spec(spec)
-    judged = criterion_named(criterion, spec.errors)
+    judged = criterion_named(criterion, spec.described())
     if judged.sign > 0 and judged.error not in (*spec.errors, "rmsve"):
         raise unmeasured(judged, "This sweep")
     _fresh_seeds(spec, fresh_seeds, spec.seed_array)

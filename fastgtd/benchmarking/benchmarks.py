@@ -89,7 +89,7 @@ class Benchmark:
         """A digest of what the sweep asks for. It leaves out the rule's arithmetic, which is what is under test."""
         spec = self.spec
         asked = [edges_of(spec.seed_array).tolist(), spec.threshold, spec.measure_every, spec.checkpoints]
-        pieces = [digest(*asked, spec.errors, spec.keep)]
+        pieces = [digest(*asked, spec.checkpoint_spacing, spec.errors, spec.keep)]
         for group in (group for groups in self.tasks for group in groups):
             values = {name: column.tolist() for name, column in _stated_values(group, self.stated).items()}
             pieces.append(digest(group.case.source.fingerprint, group.case.steps, values))

@@ -64,7 +64,7 @@ class DeferredSimulation(Simulation):
 
     def _launch(self, stop: int) -> None:
         schedule, were_alive = self.schedule, self.diverged_at == NEVER
-        stop = min(stop, self.now + self._room * schedule.stride)
+        stop = min(stop, self.now + self._room * (schedule.stride or schedule.steps))
         if len(steps := events(schedule, self.now, stop)["event_step"]) > self._room + 1:
             stop = int(steps[self._room - 1])
         due = events(schedule, self.now, stop)

@@ -176,11 +176,7 @@ class _Scaling:
             if old.is_array:
                 continue
             if old.op in (ops.DOT, ops.SPARSE_DOT):
-                sides = [self._with_new_factors(linear_form(arg)) for arg in old.args]
-                if min(map(len, sides)) > 1:
-                    # Multiplied out, (a − b)·(a − b) would lose all its digits.
-                    raise NotLinear
-                new[old] = self._dot(*sides)
+                new[old] = self._dot(*(self._with_new_factors(linear_form(arg)) for arg in old.args))
             elif any(arg.is_array for arg in old.args):
                 raise NotLinear
             else:

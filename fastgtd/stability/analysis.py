@@ -180,7 +180,7 @@ class Stability:
         """Steps are judged against the features' squared length."""
         if "alpha" not in self.parameters:
             raise Unavailable("the rule has no alpha")
-        space = geometry(self._task, self._policy, None, self._program.learns)
+        space = geometry(self._task, self._policy, None, self._program.learns).sampled
         return float(1 / (space.distribution @ (space.features * space.features).sum(axis=1)))
 
     def _is_stable_in_mean(self, alpha: float) -> bool | None:
@@ -296,7 +296,7 @@ def analyze(
     Give `policy` if the task has several, and `seed` if each seed draws its own.
     """
     task, rule = one_task(task, seed), find_rule(algorithm)
-    space = geometry(task, policy, None, rule.learns)
+    space = geometry(task, policy, None, rule.learns).sampled
     if not abs(space.features[np.flatnonzero(space.distribution)]).sum():
         raise InputError(f"The features of {task.name} are all 0, so nothing can be learned. Give it features.")
     configured = Algorithm(rule, seen_by(task, rule.learns).n_features, task.n_actions, task.model)

@@ -93,4 +93,4 @@ class Growth:
 
 
 def _schedule(steps: int) -> Schedule:
-    return Schedule(steps, np.inf, stride=steps, first_stride=steps)
+    return Schedule(steps, np.inf, stride=steps, grows=True)

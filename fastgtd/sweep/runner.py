@@ -73,6 +73,7 @@ class Runner:
 
     def _manifest(self, plan: Plan) -> Manifest:
         groups = plan.groups
+        fingerprints = {subject: each for group in groups for subject, each in group.claims.fingerprints.items()}
         provenance = {
             "versions": versions(),
             "device": self.device.name,
@@ -85,7 +86,7 @@ class Runner:
                 [(g.case.name, g.algorithm, g.case.values, g.variant.names, g.claims.rule.own) for g in groups]
             ),
             learns={group.algorithm: group.program.learns for group in groups},
-            current=Current(fingerprints=groups[0].claims.fingerprints, outlines=plan.outlines),
+            current=Current(fingerprints=fingerprints, outlines=plan.outlines),
             plan=Planned(
                 seeds=edges_of(plan.spec.seed_array).tolist(), shards=self.shard[1], groups=list(map(_planned, groups))
             ),

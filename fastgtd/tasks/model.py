@@ -228,8 +228,8 @@ def _dynamics(
     """As written; and the arguments that were given as tables or left out, which say more than the result shows."""
     outcomes, shape, mask = validation.listed_outcomes(transitions, available)
     (states, actions), (state, action, probability, next_state) = shape, outcomes
-    general: dict[str, np.ndarray | None] = {}
-    general |= {name: None for name, policy in (("behavior", behavior), ("target", target)) if policy is None}
+    optional = {"behavior": behavior, "target": target, "active": active}
+    general: dict[str, np.ndarray | None] = {name: None for name, value in optional.items() if value is None}
 
     allowed = np.ones(shape, bool) if mask is None else mask
     behavior = allowed / allowed.sum(axis=1, keepdims=True) if behavior is None else behavior

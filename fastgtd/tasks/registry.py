@@ -19,7 +19,7 @@ from fastgtd.usercode import blame, file_of, load_function, names_a_function
 Maker = TypeVar("Maker", bound=Callable[..., Task])
 TASKS: dict[str, Callable[..., Task]] = {}
 # Any task takes these.
-ARRAY_PARAMETERS = ("initial_weights", "interest", "recognizer", "weighting")
+COMMON_PARAMETERS = ("initial_weights", "interest", "recognizer", "weighting")
 INSTANCE = Parameter("instance", None, whole(0, 2**53), is_integer=True)
 KEPT_BYTES = 200_000_000
 
@@ -93,7 +93,7 @@ class TaskMaker:
 
     @property
     def accepted(self) -> list[str]:
-        return [*self.parameters, *self.options, *ARRAY_PARAMETERS]
+        return [*self.parameters, *self.options, *COMMON_PARAMETERS]
 
     def takes_list(self, key: str, value: Any) -> bool:
         """Whether a list is one value of this parameter, so that only a list of lists is an axis of a sweep."""

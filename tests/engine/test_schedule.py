@@ -58,12 +58,17 @@ def test_measurements_stand_for_every_step_once_however_launches_fall(steps, str
 
 
 def test_log_spaced_checkpoints_and_what_the_manifest_records(tmp_path):
-    sweep = spec("boyan", {"name": "td", "alpha": 0.1}, 10_000, checkpoints=5, checkpoint_spacing="log")
+    sweep = spec(
+        "boyan", {"name": "td", "alpha": 0.1}, 10_000, 50, checkpoints=5, checkpoint_spacing="log", keep="curves"
+    )
     results = fastgtd.run(sweep, tmp_path)
     assert results.curves["step"].tolist() == [0, 1, 10, 100, 1000, 10_000]
     assert results.curves["rmsve_mean"][3] == pytest.approx(
-        runs("boyan", sweep["algorithm"], 100)["final_rmsve"].mean()
+        runs("boyan", sweep["algorithm"], 100, 50)["final_rmsve"].mean()
     )
+    assert fastgtd.tolerance_band(results, "curve_rmsve")["step"].equals(results.curves["step"])
+    with pytest.raises(fastgtd.InputError, match="log-spaced"):
+        fastgtd.best(results, "late")
     (group,) = fastgtd.load(tmp_path).manifest.plan.groups
     assert dict(group.measured) == {"measure_every": 10, "strides_grow": False, "checkpoints": 5, "check_every": 64}
     with pytest.raises(fastgtd.InputError, match="checkpoint_spacing"):

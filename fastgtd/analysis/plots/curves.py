@@ -79,7 +79,11 @@ def learning_curves(
         handles.append(style.key("a run diverges after this point", marker="X", ls="", ms=7))
     style.fit_scale(ax, curves[f"{error}_mean"])
     last = curves["step"].max()
-    ax.set_xlim(-0.02 * last, 1.02 * last)
+    if settings.sweep and settings.sweep.checkpoint_spacing == "log":
+        ax.set_xscale("symlog", linthresh=1, linscale=0.3)
+        ax.set_xlim(0, 1.2 * last)
+    else:
+        ax.set_xlim(-0.02 * last, 1.02 * last)
     style.legend(ax, handles)
     title = style.shared_title(settings) + " (best settings)" * (len(chosen) < len(settings))
     return style.titled(ax, title.strip(), "step", error.upper())
