@@ -57,7 +57,7 @@ def _spread(count: int, total: int) -> list[int]:
 
 
 def _shortened(schedule: Schedule, steps: int) -> Schedule:
-    """With about as many measurements to a step as before."""
+    """With the same strides. Measuring all of a long first stride would take up most of a short run."""
     if steps >= schedule.steps:
         return schedule
     share = steps / schedule.steps

@@ -8,6 +8,7 @@ import pytest
 
 import fastgtd
 from fastgtd.benchmarking.benchmarks import Size, benchmarks_of, fitting_size
+from fastgtd.evaluation.schedule import events
 from fastgtd.sweep.spec import read_spec
 from tests.support import spec
 
@@ -45,7 +46,7 @@ def test_an_edit_to_the_rule_changes_neither_name_nor_work_and_one_to_the_sweep_
     assert len({known(before, **edit) for edit in edits}) == len(edits)
 
 
-def test_a_sample_spreads_over_the_grid_and_measures_as_often():
+def test_a_sample_spreads_over_the_grid_and_measures_no_more_often():
     grid = {"name": "tdc", "alpha": np.linspace(0.001, 0.01, 16), "beta": np.linspace(0.001, 0.01, 16)}
     (whole,) = of({"name": "baird", "gamma": [0.5, 0.6, 0.7, 0.8]}, grid, steps=10**8, seeds=1000)
     sample = whole.sample(Size(2, 16, 10, 10**6))
@@ -56,9 +57,9 @@ def test_a_sample_spreads_over_the_grid_and_measures_as_often():
     assert min(len(set(group.values()[name])) for name in ("alpha", "beta")) >= 8
 
     def measurements(schedule):
-        return (schedule.steps / schedule.stride + schedule.stride / schedule.first_stride) / schedule.steps
+        return len(events(schedule, 0, schedule.steps)["event_step"]) / schedule.steps
 
-    assert measurements(group.schedule) == pytest.approx(measurements(whole.tasks[0][0].schedule))
+    assert measurements(group.schedule) <= measurements(whole.tasks[0][0].schedule)
 
 
 def test_values_of_a_task_are_cut_before_anything_else():

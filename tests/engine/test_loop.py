@@ -60,7 +60,7 @@ def test_a_schedule_acts_alike_whether_or_not_all_settings_share_it(option):
     assert grid["mean_rmsve"].nunique() == 6
 
 
-@pytest.mark.parametrize(("task", "layout"), [("baird", "runs"), ("boyan", "seeds")])
+@pytest.mark.parametrize(("task", "layout"), [({"name": "baird", "upper_states": 20}, "runs"), ("boyan", "seeds")])
 def test_one_setting_gets_a_kernel_of_its_own_only_when_the_work_repays_it(task, layout):
     brief, long = (fastgtd.run(spec(task, TDC, steps, 64)).timings["layout"] for steps in (100, 200_000))
     assert (set(brief), set(long)) == ({"settings"}, {layout})

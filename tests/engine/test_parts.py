@@ -12,7 +12,7 @@ from fastgtd.algorithms.models import Linear
 from fastgtd.codegen.layout import Layout, Place
 from fastgtd.engine import simulate
 from fastgtd.evaluation.logged import LogEvaluation
-from fastgtd.experience import finite
+from fastgtd.experience import records
 from fastgtd.experience.log import LogSampler, LogSource
 from fastgtd.ir import operations as ops
 from fastgtd.ir.nodes import ONE, TRUE, Shape, leaf, ordered, verify
@@ -84,7 +84,7 @@ def test_linking_a_task_in_slabs_changes_no_trajectory(monkeypatch):
         return runs(task, {"name": "residual_gradient_double", "alpha": 0.01})
 
     whole = rows()
-    monkeypatch.setattr(finite, "SLAB", 7)
+    monkeypatch.setattr(records, "SLAB", 7)
     assert_same(rows(), whole)
 
 
