@@ -36,6 +36,8 @@ CHECKSUM_LENGTH = 32
 T = TypeVar("T")
 _kernels: dict[str, Any] = {}
 _locks: dict[str, Lock] = {}
+# Numba times its own lock with listeners that fail if a second thread takes it meanwhile, so this one comes first.
+NUMBA_LOCK = Lock()
 
 
 def _is_private(status: os.stat_result) -> bool:
@@ -120,7 +122,8 @@ def compiled(
         # Kernels from many processes meet in one, where their symbols must differ.
         dispatcher.py_func.__qualname__ = name
         dispatcher._cache = _DispatcherCache(name, reduce, rebuild)
-        dispatcher.compile(signature)
+        with NUMBA_LOCK:
+            dispatcher.compile(signature)
         dispatcher.disable_compile()
         return dispatcher
 

@@ -4,7 +4,8 @@ Numba compiles a whole function under one lock and optimises it three times. So 
 Numba's on its own, which one thread can write while another's is optimised, and one small loop serves them all.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -46,9 +47,21 @@ class _Library(JITCodeLibrary):
         """The pass over the whole module does it all again."""
 
 
+@contextmanager
+def _compiler() -> Iterator[Any]:
+    with kernel_cache.NUMBA_LOCK, global_compiler_lock:
+        yield cpu_target.target_context.codegen()
+
+
+@cache
+def _platform() -> tuple[str, str]:
+    with _compiler() as codegen:
+        return binding.get_process_triple(), str(codegen.target_data)
+
+
 def _text(name: str, write: Writer, elements: Sequence[ir.Type]) -> str:
     module = ir.Module(name)
-    module.triple, module.data_layout = binding.get_process_triple(), str(cpu_target.target_context.target_data)
+    module.triple, module.data_layout = _platform()
     function = ir.Function(module, BLOCK_FUNCTION, name)
     builder = ir.IRBuilder(function.append_basic_block())
     overrun = builder.append_basic_block() if numba.config.BOUNDSCHECK else None
@@ -66,24 +79,20 @@ def _text(name: str, write: Writer, elements: Sequence[ir.Type]) -> str:
     return str(module)
 
 
-def _library(name: str, write: Writer, elements: Sequence[ir.Type]) -> Any:
-    codegen, file = cpu_target.target_context.codegen(), kernel_cache.KernelFile(name)
-    if (stored := file.read()) is not None:
-        with global_compiler_lock:
-            return codegen.unserialize_library(stored)
-    text = _text(name, write, elements)
-    with global_compiler_lock:
-        library = _Library(codegen, name)
-        library.enable_object_caching()
-        library.add_llvm_module(binding.parse_assembly(text))
-        library.finalize()
-        file.write(library.serialize_using_object_code)
-    return library
-
-
 def _loaded(name: str, write: Writer, elements: Sequence[ir.Type]) -> tuple[Any, int]:
-    library = _library(name, write, elements)
-    with global_compiler_lock:
+    """The library, and the address of its function."""
+    file = kernel_cache.KernelFile(name)
+    stored = file.read()
+    text = _text(name, write, elements) if stored is None else ""
+    with _compiler() as codegen:
+        if stored is None:
+            library = _Library(codegen, name)
+            library.enable_object_caching()
+            library.add_llvm_module(binding.parse_assembly(text))
+            library.finalize()
+            file.write(library.serialize_using_object_code)
+        else:
+            library = codegen.unserialize_library(stored)
         return library, library.get_pointer_to_function(name)
 
 
