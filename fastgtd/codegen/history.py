@@ -27,7 +27,7 @@ def begin_launch(block: Block, t: Value) -> None:
         for stream in block.streams(chunk):
             if plan.draws_ahead:
                 stream["ahead"] = _following(block, stream, stream.recall(t - 1).transition, t)
-            for policy in block.code.loop(plan.sampler.shape.policies) if "measured" in plan.word else ():
+            for policy in block.code.loop(plan.sampler.shape.policies) if plan.keeps_errors else ():
                 stream.measured(policy)[0] = 0
 
 

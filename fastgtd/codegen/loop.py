@@ -100,9 +100,7 @@ def _learn_from(block: Block, sampler: Index, policy: Index, t: Value) -> None:
         for learns in code.either(transitions.field(Field("rho", 0)).differs(0)) if has_shortcut else [True]:
             update = program.update if learns else program.idle_update
             assert update
-            if "measured" in plan.word and any(
-                a.target in program.leaves[program.reported] for a in update.assignments
-            ):
+            if plan.keeps_errors and plan.moves_reported(update):
                 block.stream(sampler).measured(policy)[0] = 0
             for index in block.fed_by(sampler) if update.assignments else ():
                 block.chunk(index, transitions, t).assign(

@@ -17,6 +17,7 @@ from fastgtd.ir import operations as ops
 from fastgtd.ir.leaves import ParameterLeaf, Table
 from fastgtd.ir.nodes import Kind, Node, ordered
 from fastgtd.ir.regroup import is_features
+from fastgtd.ir.update import Update
 from fastgtd.learning.program import Program
 
 # These two decide the order of sums, so changing them changes results in their last bits.
@@ -97,6 +98,17 @@ class KernelPlan:
     def skips_inactive(self) -> bool:
         return self.sampler.shape.rests and self.program.is_immediate
 
+    @cached_property
+    def keeps_errors(self) -> bool:
+        """Whether errors stand until the reported weights next change, which many steps leave alone."""
+        program, source = self.program, self.sampler.shape
+        may_stand = source.policies > 1 or (source.idles and not self.moves_reported(program.idle_update))
+        return may_stand and self.layout.seed is Place.BLOCK
+
+    def moves_reported(self, update: Update | None) -> bool:
+        reported = self.program.leaves[self.program.reported]
+        return update is None or any(each.target in reported for each in update.assignments)
+
     @property
     def draws_ahead(self) -> bool:
         """Whether each transition is drawn a step early, so that learning never waits for it."""
@@ -163,7 +175,8 @@ class KernelPlan:
             "age": bool(program.buffer),  # of the transition that is replayed
             "history": self.ring,
             "chances": self.ring * keeps_chances,  # the behavior's probability of each action that it took
-            "measured": policies * (policies > 1),  # whether each policy is unchanged since it was measured
+            "measured": policies
+            * (policies > 1 or bool(program.idle_update)),  # whether each policy is unchanged since it was measured
         }
         return _laid_out({name: int(count) for name, count in lengths.items() if count}, 0)
 

@@ -32,6 +32,7 @@ class Workload:
     schedule: Schedule
     n_settings: int
     n_seeds: int
+    n_tasks: int = 1  # on which the same kernel does this much
 
     def __post_init__(self) -> None:
         self.program = self.source.suited(self.program)

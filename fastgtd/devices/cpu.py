@@ -21,6 +21,7 @@ BLOCK, LOOP, LANE = Place.BLOCK, Place.LOOP, Place.LANE
 # What a block's busy slots should fit in: most of a first-level cache, or for long vectors a second-level one.
 NEAR_BYTES, FAR_BYTES = 24_000, 300_000
 BRIEF_SECONDS = 0.04  # about a tenth of a compilation
+SLAB = 50_000  # numbers
 STEP_SECONDS = 8e-9  # what a step of a block takes at the least
 
 
@@ -60,7 +61,7 @@ class Cpu:
         # Brief work takes the layout of a wide grid, which serves any shape, in place of waiting for another kernel.
         general = Layout(BLOCK, LANE, 2 * lanes)
         step = rounded_up(work.n_settings, general.lanes) * self.seconds_per_update(work, general)
-        if not wide and (STEP_SECONDS + step) * work.schedule.steps * work.n_seeds < BRIEF_SECONDS:
+        if not wide and (STEP_SECONDS + step) * work.schedule.steps * work.n_seeds * work.n_tasks < BRIEF_SECONDS:
             return general
         if work.n_settings > 1:
             # One chunk alone would wait on its own last step, so several seeds take turns.
@@ -107,10 +108,16 @@ class Cpu:
 
     def moments(self, curves: np.ndarray, n_settings: int, n_seeds: int) -> np.ndarray:
         values = curves.reshape(n_settings, n_seeds, -1)
+        moments = np.empty((2, n_settings, values.shape[2]))
         with np.errstate(all="ignore"):
-            mean = values.mean(axis=1)
-            gaps = values - mean[:, None]
-            return np.stack([mean, np.einsum("ijk,ijk->ik", gaps, gaps)])
+            # A few settings at a time, and then a few seeds, which stay in the cache.
+            for first in range(0, n_settings, count := max(SLAB // max(values[0].size, 1), 1)):
+                slab, (mean, squares) = values[first : first + count], moments[:, first : first + count]
+                mean[:], squares[:] = slab.mean(axis=1), 0
+                for seed in range(0, n_seeds, height := max(SLAB // max(mean.size, 1), 1)):
+                    gaps = slab[:, seed : seed + height] - mean[:, None]
+                    squares += np.einsum("ijk,ijk->ik", gaps, gaps)
+        return moments
 
 
 DEVICE = Cpu()

@@ -1,13 +1,12 @@
 """Inside the kernel: the exact errors."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import replace
 
 from fastgtd.codegen.block import Block
 from fastgtd.codegen.emit import Chunk
 from fastgtd.codegen.expressions import Span
-from fastgtd.codegen.layout import Layout, Place
+from fastgtd.codegen.layout import Layout
 from fastgtd.codegen.packing import rounded_up
 from fastgtd.evaluation.probes import estimates
 from fastgtd.ir.assembler import Index, Value, Variable
@@ -20,6 +19,8 @@ SQUARES = "squares"
 
 def panel_height(is_wide: bool, layout: Layout) -> int:
     """How many rows of a triangular factor are multiplied together."""
+    if layout.samples_together:
+        return 12
     return 16 if is_wide and layout.lanes == 1 else 4
 
 
@@ -31,17 +32,23 @@ def measure(block: Block, by_state: bool, weight: Value, checkpoint: Value) -> N
         chunk.cells(LATEST)[number] = error
         chunk.cells(SUM)[number] = weight.fma(error, chunk.cells(SUM)[number])
 
+    def is_stale(policy: Index) -> Iterator[bool]:
+        if not block.plan.keeps_errors:
+            yield True
+            return
+        measured = block.stream(0).measured(policy)
+        yield from code.either(measured[0].equals(0))
+        measured[0] = 1
+
     if policies == 1:
-        for number, chunk, error in _errors(block, by_state, 0):
-            record(chunk, number, error)
+        for stale in is_stale(0):
+            for number, chunk, error in _errors(block, by_state, 0) if stale else _standing_errors(block):
+                record(chunk, number, error)
     else:
         for policy in code.loop(policies):
-            # Most policies sit most steps out, and then their errors stand.
-            measured = block.stream(0).measured(policy)
-            with code.when(measured[0].equals(0)) if block.layout.seed is Place.BLOCK else nullcontext():
-                for number, chunk, error in _errors(block, by_state, policy):
+            for stale in is_stale(policy):
+                for number, chunk, error in _errors(block, by_state, policy) if stale else ():
                     chunk.cells(OF_POLICY)[number] = error
-                measured[0] = 1
         for index in block.chunks():
             for number in range(count):
                 record(block.plain_chunk(index), number, _mean_over_policies(block, index, number))
@@ -76,6 +83,12 @@ def _mean_over_policies(block: Block, index: Index, number: int) -> Value:
     for policy in code.loop(policies, unroll=8):
         total.set(total.get() + block.plain_chunk(index, policy).cells(OF_POLICY)[number])
     return total.get() * (1 / policies)
+
+
+def _standing_errors(block: Block) -> Iterator[tuple[Index, Chunk, Value]]:
+    for chunk in map(block.plain_chunk, block.chunks()):
+        for number in range(len(block.plan.monitor.errors)):
+            yield number, chunk, chunk.cells(LATEST)[number]
 
 
 def _errors(block: Block, by_state: bool, policy: Index) -> Iterator[tuple[Index, Chunk, Value]]:

@@ -19,7 +19,8 @@ from fastgtd.evaluation.schedule import Schedule, sums_by_state
 from fastgtd.experience.finite import FiniteSource
 from fastgtd.ir.assembler import Value
 from fastgtd.learning.program import Program
-from fastgtd.theory.geometry import Geometry, geometry
+from fastgtd.theory.geometry import Geometry, geometries
+from fastgtd.theory.triangles import triangles
 
 # Past this, the errors of a sparse task are worked out in batches. Changing it changes their last bits.
 MOST_FEATURES_IN_PLACE = 512
@@ -91,14 +92,17 @@ class ExactEvaluation:
 
     def _tables(self, monitor: ProbeMonitor, height: int, wide: bool) -> EvaluationTables:
         source = self.source
-        spaces = [[geometry(task, p, None, source.learns) for p in range(task.n_policies)] for task in source.tasks]
-        probes = [np.flatnonzero(row[0].reachable) for row in spaces]
+        spaces = geometries(source.tasks, source.learns)
+        probes = [row[0].reachable.nonzero()[0] for row in spaces]
         if not wide and not monitor.by_state and source.n_rows > 32:
             # Many states often share their features.
             firsts = (np.unique(row[0].features[p], axis=0, return_index=True)[1] for row, p in zip(spaces, probes))
             probes = [each[first] for each, first in zip(probes, firsts)]
         count = max(map(len, probes))
-        tables: dict[str, ArrayLike] = {"probes_per_task": [count], "probes": [np.resize(p, count) for p in probes]}
+        tables: dict[str, ArrayLike] = {
+            "probes_per_task": [count],
+            "probes": [p if len(p) == count else np.resize(p, count) for p in probes],
+        }
         if monitor.by_state:
             truths = (np.array([(g.distribution[p], g.true_values[p]) for g in row]) for row, p in zip(spaces, probes))
             tables["truth"] = [padded(truth.transpose(2, 0, 1), count) for truth in truths]
@@ -117,6 +121,8 @@ def _error_tables(space: Geometry, names: tuple[str, ...]) -> ErrorTables:
 
 
 def _panels(spaces: list[Geometry], names: tuple[str, ...], height: int) -> np.ndarray:
-    triangles = np.array([each.triangle(name) for each in spaces for name in names])
-    count, size, _ = triangles.shape
-    return padded(triangles, count, rounded_up(size, height)).reshape(count, -1, height, size).swapaxes(2, 3)
+    size = spaces[0].features.shape[1] + 1
+    factors = triangles(spaces, names).reshape(-1, size, size)
+    return (
+        padded(factors, len(factors), rounded_up(size, height)).reshape(len(factors), -1, height, size).swapaxes(2, 3)
+    )

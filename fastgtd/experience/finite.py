@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import accumulate
 from threading import Lock
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -29,6 +30,7 @@ from fastgtd.learning.draws import Use, uniform
 from fastgtd.learning.program import Program
 from fastgtd.tasks import Task
 from fastgtd.tasks.registry import KEPT_BYTES
+from fastgtd.tasks.stacks import side_by_side
 from fastgtd.tasks.stream import chain_of
 from fastgtd.tasks.validation import Rows, dense, most_active
 from fastgtd.theory.geometry import seen_by
@@ -38,8 +40,8 @@ T = TypeVar("T")
 
 def _blanks(starts: list[tuple[int, np.ndarray]], stride: int, keys: np.ndarray) -> np.ndarray:
     """`starts` has each task's first blank outcome, and the running sum of their probabilities."""
-    draws = np.split(uniform(keys, Use.START, np.zeros(1)), len(starts))
-    return stride * np.concatenate([first + np.searchsorted(sums[:-1], u) for (first, sums), u in zip(starts, draws)])
+    draws = uniform(keys, Use.START, np.zeros(1)).reshape(len(starts), -1)
+    return stride * np.concatenate([first + sums[:-1].searchsorted(u) for (first, sums), u in zip(starts, draws)])
 
 
 _remembered: WeakKeyDictionary[Task, dict[str, dict[Hashable, Any]]] = WeakKeyDictionary()
@@ -120,30 +122,28 @@ class FiniteSource:
     def _tables(self, program: Program, layout: Layout) -> SourceTables:
         tasks, profile = [seen_by(task, self.learns) for task in self.tasks], self.profile
         rows, by_action = self._stacked_rows(tasks), self.learns != "state_values"
-        chains = {
-            each: chain_of(each, by_action, is_chosen=program.behavior is not None)
-            for each in dict.fromkeys(task.dynamics for task in tasks)
-        }
-        for each in chains if self.learns == "optimal_values" else ():
+        distinct = list(dict.fromkeys(task.dynamics for task in tasks))
+        for each in distinct if self.learns == "optimal_values" else ():
             each.require_coverage_for_control()
+        chain = chain_of(side_by_side(distinct), by_action, is_chosen=program.behavior is not None)
         shape = SourceShape(
             sparse_length(program, layout, most_active(rows), profile.is_sparse),
             profile.is_sparse,
             profile.policies,
             per_seed=len(tasks) > 1,
-            rests=not all(each.active.all() for each in chains),
+            rests=not chain.dynamics.active.all(),
             # Telling idle transitions apart pays only if they are common, or if many runs share each.
             idles=bool(program.idle_update) and profile.idle_share > (0 if layout.seed is Place.BLOCK else 0.25),
         )
-        sampler = FiniteSampler(shape, fields_read(program, shape), not all(each.is_even for each in chains.values()))
+        sampler = FiniteSampler(shape, fields_read(program, shape), not chain.is_even)
 
         tables = feature_tables(program, shape, rows) | {"rows_per_task": np.array([self.n_rows])}
         if by_action:
             targets = (task.dynamics.targets.reshape(task.n_policies, -1).T for task in tasks)
             tables["target"] = np.array([padded(target, self.n_rows) for target in targets])
             tables["available"] = np.array([padded(task.dynamics.allowed.ravel(), self.n_rows) for task in tasks])
-        words, firsts = linked(sampler, list(chains.values()), tables)
-        starts = {d: (first, np.cumsum(chain.start_probability)) for (d, chain), first in zip(chains.items(), firsts)}
+        words, sums = linked(sampler, chain, tables), [each.start[each.start > 0].cumsum() for each in distinct]
+        starts = dict(zip(distinct, zip(accumulate(map(len, sums), initial=len(chain.probability)), sums)))
         blanks = partial(_blanks, [starts[task.dynamics] for task in tasks], sampler.record_words)
         if self._permutes(program, layout):
             sampler, words = permuting(sampler, words, dense(rows))

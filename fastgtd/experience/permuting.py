@@ -48,13 +48,16 @@ def permuting(sampler: FiniteSampler, words: np.ndarray, rows: np.ndarray) -> tu
     n_outcomes, n_rows = max(table_size(len(records)), 16), table_size(len(rows))
     links: dict[str, np.ndarray] = {name: records.view(np.uint32)[:, index] for name, index in LINK.items()}
     fields = records[:, LINK_WORDS:]
-    kinds, kind = np.unique(fields, axis=0, return_inverse=True)
+    kinds: dict[bytes, int] = {}
+    kind = np.array([kinds.setdefault(row.tobytes(), len(kinds)) for row in fields])
     n_kinds = table_size(len(kinds)) if len(kinds) <= MOST_KINDS else 0
-    links |= {"first": links["first"] // sampler.record_words, "kind": kind.ravel() * bool(n_kinds)}
+    links |= {"first": links["first"] // sampler.record_words, "kind": kind * bool(n_kinds)}
     links["links"] = np.sum([links[name].astype(np.int64) << start for name, (start, _) in BITS.items()], axis=0)
     tables |= {name: padded(links[name], n_outcomes) for name in ("links", "threshold", "alias")}
     tables |= {name: padded(tables[name], n_rows + MOST_ROWS) for name in ("target", "available")}
-    tables["fields"] = padded(kinds if n_kinds else fields, n_kinds or n_outcomes).T
+    tables["fields"] = padded(
+        fields[np.unique(kind, return_index=True)[1]] if n_kinds else fields, n_kinds or n_outcomes
+    ).T
     tables["columns"] = padded(rows, n_rows).T
     made = PermutingSampler(
         replace(sampler.shape, lane_rows=n_rows), sampler.fields, sampler.has_aliases, n_outcomes, n_kinds

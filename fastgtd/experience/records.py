@@ -78,13 +78,13 @@ class FiniteSampler:
         fields = tables["outcomes"].at(LINK_WORDS + policy * self.field_stride)
         return fields.gather(transitions, self.fields.index(name))
 
-    def write(self, chain: Chain, records: np.ndarray, first_outcome: int, first_group: int) -> np.ndarray:
+    def write(self, chain: Chain, records: np.ndarray) -> np.ndarray:
         """Fills `records` with the outcomes of `chain` and then its blank ones, and gives its groups."""
         stride, counts, ends = self.record_words, chain.counts, np.cumsum(chain.counts)
-        first = (first_outcome + ends - counts) * stride
+        first = (ends - counts) * stride
 
         def lead_to(links: np.ndarray, groups: np.ndarray) -> None:
-            links[:, LINK["first"]] = first_group + groups if chain.is_chosen else first[groups]
+            links[:, LINK["first"]] = groups if chain.is_chosen else first[groups]
             links[:, LINK["count"]] = counts[groups]
 
         # In slabs of whole groups, so that a large task needs little memory besides its records.
@@ -93,8 +93,8 @@ class FiniteSampler:
             start, stop = ends[low] - counts[low], ends[high - 1]
             slab, links = chain.slab(start, stop), records[start:stop].view(np.uint32)
             links[:, LINK["threshold"]], alias = alias_table(slab.probability, counts[low:high])
-            links[:, LINK["alias"]] = (first_outcome + start + alias) * stride
-            links[:, LINK["group"]] = first_group + slab.group
+            links[:, LINK["alias"]] = (start + alias) * stride
+            links[:, LINK["group"]] = slab.group
             lead_to(links, slab.successor)
             for side in SIDES:
                 links[:, LINK[side]] = slab.rows(side)
@@ -106,15 +106,12 @@ class FiniteSampler:
         return np.column_stack([first, counts])
 
 
-def linked(sampler: FiniteSampler, chains: list[Chain], tables: dict[str, np.ndarray]) -> tuple[np.ndarray, list[int]]:
-    """All the tables with each chain's outcomes and groups among them, and where each one's blank outcomes start."""
-    outcomes = np.cumsum([0, *(len(each.probability) + len(each.start_row) for each in chains)]).tolist()
-    groups = np.cumsum([0, *(len(each.counts) for each in chains)]).tolist()
-    if outcomes[-1] * sampler.record_words >= UNIT:
+def linked(sampler: FiniteSampler, chain: Chain, tables: dict[str, np.ndarray]) -> np.ndarray:
+    """All the tables, with the chain's outcomes and groups among them."""
+    n_words = (len(chain.probability) + len(chain.start_row)) * sampler.record_words
+    if n_words >= UNIT:
         raise InputError("This task has too many outcomes for its number of policies. Use fewer of either.")
-    words = sampler.pack.write(tables, {"outcomes": outcomes[-1] * sampler.record_words, "groups": 2 * groups[-1]})
-    records = sampler.pack.section(words, "outcomes").reshape(outcomes[-1], -1)
-    pairs = sampler.pack.section(words, "groups").reshape(-1, 2)
-    for chain, (first, stop), (low, high) in zip(chains, pairwise(outcomes), pairwise(groups)):
-        pairs[low:high] = sampler.write(chain, records[first:stop], first, low)
-    return words, [first + len(chain.probability) for first, chain in zip(outcomes, chains)]
+    words = sampler.pack.write(tables, {"outcomes": n_words, "groups": 2 * len(chain.counts)})
+    records = sampler.pack.section(words, "outcomes").reshape(-1, sampler.record_words)
+    sampler.pack.section(words, "groups")[:] = sampler.write(chain, records).ravel()
+    return words

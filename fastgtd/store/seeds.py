@@ -9,11 +9,15 @@ Shard = tuple[int, int]  # from 0, and out of how many
 
 
 def edges_of(seeds: np.ndarray) -> np.ndarray:
+    if seeds[-1] - seeds[0] == len(seeds) - 1:
+        return np.array([seeds[0], seeds[-1] + 1])
     breaks = np.flatnonzero(np.diff(seeds) != 1)
     return np.column_stack([seeds[np.r_[0, breaks + 1]], seeds[np.r_[breaks, -1]] + 1]).ravel()
 
 
 def seeds_of(edges: Sequence[int] | np.ndarray) -> np.ndarray:
+    if len(edges) == 2:
+        return np.arange(*edges)
     starts, stops = np.asarray(edges).reshape(-1, 2).T
     counts = stops - starts
     return np.arange(counts.sum()) + np.repeat(stops - np.cumsum(counts), counts)

@@ -19,6 +19,7 @@ from fastgtd.store.identity import BUILT_IN, Claims, RuleRecord, TaskRecord, tid
 from fastgtd.sweep.fingerprints import protocol_fingerprint, recording_fingerprint, rule_fingerprint, task_record
 from fastgtd.sweep.grid import AlgorithmEntry, TaskCase, built_grid
 from fastgtd.sweep.spec import Spec
+from fastgtd.tasks.stacks import work_out
 from fastgtd.theory.affine import AffineRule, Unavailable
 from fastgtd.theory.expected import expected_program
 from fastgtd.theory.geometry import MOST_DENSE_FEATURES, geometry, seen_by
@@ -59,6 +60,8 @@ class Group:
         return self.variant.expected or self.variant.program
 
     def subset(self, settings: np.ndarray) -> "Group":
+        if len(settings) == len(self.ids) and (np.diff(settings) > 0).all():
+            return self
         columns = {name: column[settings] for name, column in self.variant.columns.items()}
         variant = replace(self.variant, columns=columns, size=len(settings))
         return replace(self, variant=variant, ids=[self.ids[index] for index in settings.tolist()])
@@ -224,6 +227,7 @@ def joined(spec: Spec, plans: list[Plan]) -> Plan:
 def entry_plans(spec: Spec) -> Iterator[Plan]:
     """One for each task and algorithm entry."""
     cases, algorithms = built_grid(spec)
+    work_out(case.prototype.dynamics for case in cases)
     traced: dict[object, tuple[dict[str, str], list[Variant]]] = {}
     for case in cases:
         record = task_record(case)

@@ -1,6 +1,7 @@
 """Cut what a plan still lacks into units of work."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -21,7 +22,8 @@ from fastgtd.tasks.registry import KEPT_BYTES, footprint
 
 # A sweep is cut into about this many units, unless they would be too short to be worth a file, or too long to lose.
 UNITS, SHORTEST_SECONDS, LONGEST_SECONDS = 64, 0.1, 4.0
-SECONDS_PER_DRAW = SECONDS_PER_STABILITY = 1e-3
+FEWEST_SETTINGS = 512
+SECONDS_PER_DRAW, SECONDS_PER_STABILITY = 3e-4, 1e-3
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,8 @@ class Unit:
     context: Context
     seeds: np.ndarray
     device: str
-    # Of the work that this was cut from, so that it all compiles once: its settings and seeds, and see `Layout`.
-    whole: tuple[int, int]
+    # Of the work that this was cut from, so that it all compiles once: its settings, seeds and tasks, and see `Layout`.
+    whole: tuple[int, int, int]
     shared: tuple[str, ...]
     seconds: float  # an estimate
     # Each seed's task, where it cannot be drawn by whoever computes the unit.
@@ -64,8 +66,8 @@ class Unit:
         return tasks
 
 
-def _whole(group: Group, context: Context, seeds: np.ndarray, device: Device) -> Unit:
-    program, shape = group.program, (len(group.ids), len(seeds))
+def _whole(group: Group, context: Context, seeds: np.ndarray, device: Device, n_tasks: int = 1) -> Unit:
+    program, shape = group.program, (len(group.ids), len(seeds), n_tasks)
     work = Workload(program, FiniteSource([group.case.prototype], program.learns).profile, group.schedule, *shape)
     seconds = (
         device.seconds_per_update(work, device.layout(work)) * group.schedule.steps + device.limits.seconds_per_run
@@ -75,11 +77,11 @@ def _whole(group: Group, context: Context, seeds: np.ndarray, device: Device) ->
     scheduling = (name for name in program.parameters if name in OPTIONS and OPTIONS[name].role is Role.SCHEDULE)
     columns = group.variant.columns
     shared = tuple(name for name in scheduling if name in columns and (columns[name] == columns[name][0]).all())
-    return Unit(group, context, seeds, device.name, shape, shared, math.prod(shape) * seconds)
+    return Unit(group, context, seeds, device.name, shape, shared, math.prod(shape[:2]) * seconds)
 
 
 def _cut(whole: Unit, seconds: float, device: Device) -> Iterator[Unit]:
-    group, (n_settings, n_seeds) = whole.group, whole.whole
+    group, (n_settings, n_seeds, _) = whole.group, whole.whole
     program, task = group.program, group.case.prototype
     numbers = program.state_size * task.n_policies + 2 * (program.buffer + program.depth) + 32
     numbers += len(group.schedule.checkpoints) * len(group.errors) + kept_values(group)
@@ -87,13 +89,14 @@ def _cut(whole: Unit, seconds: float, device: Device) -> Iterator[Unit]:
     # Enough to fill the lanes and overlap their work, unless that would leave cores idle.
     fewest = min(device.limits.fewest_runs, max(whole.runs // 8, min(n_settings, 8)))
     runs = min(most, max(fewest, int(whole.runs * seconds / whole.seconds)))
-    n_columns = math.ceil(n_settings / runs)
+    # Each part holds a curve for every setting in it, so settings are split first, down to a few blocks' worth.
+    n_columns = math.ceil(n_settings / max(min(runs, FEWEST_SETTINGS), runs // n_seeds))
     height = max(1, runs // math.ceil(n_settings / n_columns))
     if isinstance(group.case.source, TaskFamily):
         height = min(height, max(1, KEPT_BYTES // 2 // footprint(task)))
     # Whole chunks of lanes where there are enough settings.
     width = math.ceil(n_settings / n_columns)
-    width = width if n_columns == 1 or width < 16 else math.ceil(width / 8) * 8
+    width = width if n_columns == 1 or width < 16 else math.ceil(width / 16) * 16
     subsets = [group.subset(np.arange(first, min(first + width, n_settings))) for first in range(0, n_settings, width)]
     # A few units go evenly onto cores only as a power of two.
     n_rows = math.ceil(n_seeds / height)
@@ -133,9 +136,12 @@ def missing_units(
                     stored[each] = np.setxor1d(stored.get(each, NONE), begun.progress.seeds)
                     lacking[each] = numbers[0], row, np.setdiff1d(lacking[each][2], its_seeds)
 
+    missing = list(missing_runs(ids, seeds, stored, shard))
+    n_tasks = Counter(plan.groups[number].program for number, *_ in missing)
     wholes = [
-        _whole(plan.groups[number].subset(rows), contexts[number], wanted, device)
-        for number, rows, wanted in missing_runs(ids, seeds, stored, shard)
+        _whole(group.subset(rows), contexts[number], wanted, device, n_tasks[group.program])
+        for number, rows, wanted in missing
+        for group in [plan.groups[number]]
     ]
     seconds = min(max(sum(whole.seconds for whole in wholes) / UNITS, SHORTEST_SECONDS), LONGEST_SECONDS)
     waiting: list[Unit] = []

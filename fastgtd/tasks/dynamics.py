@@ -10,6 +10,9 @@ from scipy import sparse
 from fastgtd.errors import InputError
 from fastgtd.tasks import chains
 
+# Up to this size of P[s, a, s′], a task's chains are dense arrays.
+MOST_DENSE_ENTRIES = 8192
+
 
 class Outcomes(NamedTuple):
     """What can follow each state and action, an entry an outcome. Two outcomes may share a next state."""
@@ -23,7 +26,7 @@ class Outcomes(NamedTuple):
 class Values(NamedTuple):
     """What one target policy is worth. `discounted[row, s′]` and `reward[row]` look one step ahead."""
 
-    discounted: sparse.csr_array
+    discounted: chains.Matrix
     reward: np.ndarray
     values: np.ndarray
     horizon: np.ndarray
@@ -40,6 +43,7 @@ class Dynamics:
     start: np.ndarray  # [state]
     interest: np.ndarray  # [state]
     available: np.ndarray | None = None  # [state, action]; any others have no outcomes
+    own_state: np.ndarray | None = None  # where several tasks lie side by side: each state's number in its own
 
     @property
     def n_states(self) -> int:
@@ -48,6 +52,10 @@ class Dynamics:
     @property
     def n_actions(self) -> int:
         return self.behavior.shape[1]
+
+    @property
+    def is_small(self) -> bool:
+        return self.n_states * self.behavior.size <= MOST_DENSE_ENTRIES
 
     @cached_property
     def pair(self) -> np.ndarray:
@@ -63,7 +71,7 @@ class Dynamics:
         """Whether each action is available in each state."""
         return np.ones(self.behavior.shape, bool) if self.available is None else self.available
 
-    def chain(self, policy: np.ndarray) -> sparse.csr_array:
+    def chain(self, policy: np.ndarray) -> chains.Matrix:
         return self._matrix(self.chance(policy), self.outcomes.state, self.n_states)
 
     @cached_property
@@ -76,7 +84,8 @@ class Dynamics:
 
     @cached_property
     def largest_reward(self) -> float:
-        met = self.reachable[self.outcomes.state] & (self.chance(self.behavior) > 0)
+        is_all = self.reachable.all() and self.behavior.all()
+        met = slice(None) if is_all else self.reachable[self.outcomes.state] & (self.chance(self.behavior) > 0)
         return float(abs(self.reward[:, met]).max())
 
     def worth(self, target: np.ndarray, policy: int = 0) -> Values:
@@ -112,6 +121,8 @@ class Dynamics:
             before = worth.values
 
     def require_coverage(self) -> None:
+        if self.behavior.all():
+            return
         uncovered = (self.targets > 0) & (self.behavior == 0) & (self.active & self.reachable)[..., None]
         if uncovered.any():
             _, state, action = np.argwhere(uncovered)[0]
@@ -130,7 +141,8 @@ class Dynamics:
             )
 
     def _finite(self, worth: Values) -> Values:
-        unbounded = np.isinf(worth.horizon)
+        if not (unbounded := np.isinf(worth.horizon)).any():
+            return worth
         if (unbounded & self.reachable).any():
             raise InputError(
                 f"From state {np.argmax(unbounded & self.reachable)} the target can go on forever with no discount, "
@@ -146,5 +158,8 @@ class Dynamics:
         reward = np.bincount(self.pair, probability * self.reward[policy], pairs)
         return Values(discounted, reward, reward + discounted @ worth.values, 1 + discounted @ worth.horizon)
 
-    def _matrix(self, entries: np.ndarray, rows: np.ndarray, n_rows: int) -> sparse.csr_array:
+    def _matrix(self, entries: np.ndarray, rows: np.ndarray, n_rows: int) -> chains.Matrix:
+        if self.is_small:
+            cells = rows * self.n_states + self.outcomes.next_state
+            return np.bincount(cells, entries, n_rows * self.n_states).reshape(n_rows, -1)
         return sparse.csr_array((entries, (rows, self.outcomes.next_state)), shape=(n_rows, self.n_states))

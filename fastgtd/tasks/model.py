@@ -71,7 +71,7 @@ class Task:
         self.feature_rows, self.by_action = validation.feature_rows(features, self.n_states, self.n_actions)
         shape = (n_weights(self.model, self.n_features),)
         given = np.zeros(shape) if initial_weights is None else initial_weights
-        self.initial_weights = np.broadcast_to(validation.numbers("initial_weights", given, shape, ()), shape)
+        self.initial_weights = validation.spread(validation.numbers("initial_weights", given, shape, ()), shape)
         if not self.is_sparse:
             # Exact answers are kept, and an edit in place would leave them stale.
             self.feature_rows.flags.writeable = False
@@ -237,10 +237,10 @@ def _dynamics(
     targets = behaviors if target is None else validation.policy("target", target, allowed, may_be_several=True)
     policies = len(targets)
     active = validation.numbers("active", 1 if active is None else active, (), (policies, states))
-    active = np.broadcast_to(active != 0, (policies, states))
+    active = validation.spread(np.asarray(active != 0), (policies, states))
     order: np.ndarray | slice = slice(None)
     # Large tasks usually come in order, and are then not copied again.
-    if not probability.all() or (np.diff(state * actions + action) < 0).any():
+    if not probability.all() or ((pair := state * actions + action)[1:] < pair[:-1]).any():
         order = np.lexsort((action, state))
         order = order[probability[order] > 0]
 
@@ -250,20 +250,24 @@ def _dynamics(
         if array.shape not in listed:
             general[name], array = array, array[(state, action, next_state)[: array.ndim]]
         # What cannot happen may have any value, such as a reward of −inf.
-        return validation.finite(name, np.broadcast_to(array, (policies, len(state)))[:, order])
+        return validation.finite(name, validation.spread(array, (policies, len(state)))[:, order])
 
+    def where_active(values: np.ndarray, *states: np.ndarray) -> np.ndarray:
+        return values if is_always_active else values * np.all([active[:, each] for each in states], axis=0) + 0.0
+
+    is_always_active = active.all()
     kept = Outcomes(*(column[order] for column in outcomes))
     discount = validation.within("discount", per_outcome("discount", discount), 0, 1)
     interest = validation.numbers("interest", 1 if interest is None else interest, (), (states,))
     dynamics = Dynamics(
         outcomes=kept,
-        reward=per_outcome("rewards", rewards, (states,)) * active[:, kept.state] + 0.0,
-        discount=discount * active[:, kept.state] * active[:, kept.next_state],
+        reward=where_active(per_outcome("rewards", rewards, (states,)), kept.state),
+        discount=where_active(discount, kept.state, kept.next_state),
         targets=targets,
         active=active,
         behavior=behaviors[0],
         start=validation.probabilities("start", np.full(states, 1 / states) if start is None else start, (states,)),
-        interest=np.broadcast_to(validation.within("interest", interest, 0, np.inf), (states,)),
+        interest=validation.spread(validation.within("interest", interest, 0, np.inf), (states,)),
         available=mask,
     )
     return dynamics, general

@@ -79,8 +79,8 @@ class TaskFamily:
 
 def footprint(task: Task) -> int:
     """Roughly the bytes that a task takes once its geometry and tables exist."""
-    rows = task.feature_rows
-    return 10_000 + 200 * task.dynamics.reward.size + 32 * (rows.size + task.n_policies * min(rows.shape) ** 2)
+    rows, chains = task.feature_rows, 16 * task.n_policies * task.n_states * task.behavior.size * task.dynamics.is_small
+    return 10_000 + chains + 200 * task.dynamics.reward.size + 32 * (rows.size + task.n_policies * min(rows.shape) ** 2)
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ class Chain:
 
     @cached_property
     def counts(self) -> np.ndarray:
-        groups = self.rows("x") if self.is_chosen else self._column("state")
+        groups = self.group + self._column("action") if self.is_chosen else self.group
         return np.bincount(groups, minlength=self.dynamics.n_states * self._groups_per_state)
 
     @property
@@ -49,9 +49,13 @@ class Chain:
         """The first group of the state that follows each outcome."""
         return self._column("next_state") * self._groups_per_state
 
+    def _first_row(self, states: np.ndarray) -> np.ndarray:
+        own = self.dynamics.own_state
+        return (states if own is None else own[states]) * self.actions
+
     def rows(self, side: str) -> np.ndarray:
-        """Each outcome's row of features."""
-        first = self._column("next_state" if side == "next" else "state") * self.actions
+        """Each outcome's row of features, within its own task."""
+        first = self._first_row(self._column("next_state" if side == "next" else "state"))
         return first + self._column("action") if side == "x" and self.actions > 1 else first
 
     def field(self, name: str) -> np.ndarray:
@@ -79,7 +83,7 @@ class Chain:
 
     @property
     def start_row(self) -> np.ndarray:
-        return self._starts * self.actions
+        return self._first_row(self._starts)
 
     @property
     def start_probability(self) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Turn a user's arrays into a task's, or say what is wrong with them."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -53,29 +54,42 @@ def finite(name: str, array: np.ndarray) -> np.ndarray:
 
 
 def within(name: str, array: np.ndarray, low: float, high: float) -> np.ndarray:
-    outside = array[(array < low) | (array > high)]
-    if outside.size:
+    if array.size and (array.min() < low or (high < np.inf and array.max() > high)):
+        outside = array[(array < low) | (array > high)]
         raise InputError(f"`{name}` holds {outside[0]:g}, where it must lie between {low:g} and {high:g}.")
     return array
 
 
-def require_unit_sums(name: str, totals: np.ndarray, axes: tuple[str, ...], advice: str = "") -> None:
-    wrong = abs(totals - 1) > SUM_TOLERANCE
-    if wrong.any():
-        index = np.unravel_index(np.argmax(wrong), totals.shape)
+def _divisors(name: str, totals: np.ndarray, axes: tuple[str, ...], advice: str = "") -> np.ndarray | None:
+    """What makes sums that are nearly 1 exactly so.
+
+    Those that are right to rounding keep their bits, so that a task rebuilt from its own arrays is itself.
+    """
+    gaps = abs(totals - 1)
+    if (largest := gaps.max(initial=0)) > SUM_TOLERANCE:
+        index = np.unravel_index(np.argmax(gaps > SUM_TOLERANCE), totals.shape)
         place = " and ".join(f"{axis} {at}" for axis, at in zip(axes[len(axes) - totals.ndim :], index))
         raise InputError(
             f"The probabilities of `{name}`{' for ' * bool(place)}{place} sum to {totals[index]:.7g}. "
             f"Make them sum to 1{advice}."
         )
+    return np.where(gaps > 1e-14, totals, 1) if largest > 1e-14 else None
 
 
 def probabilities(name: str, value: Any, *shapes: tuple[int, ...]) -> np.ndarray:
     array = within(name, numbers(name, value, *shapes), 0, np.inf)
-    totals = array.sum(axis=-1, keepdims=True)
-    require_unit_sums(name, totals[..., 0], ("policy", "state"))
-    # Rows that are already right to rounding keep their bits, so that a task rebuilt from its own arrays is itself.
-    return array / np.where(abs(totals - 1) > 1e-14, totals, 1)
+    divisors = _divisors(name, array.sum(axis=-1), ("policy", "state"))
+    return array if divisors is None else array / divisors[..., None]
+
+
+def spread(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """A view that cannot be written. A sweep may make thousands of small tasks, and `np.broadcast_to` is slow."""
+    if array.ndim == 0:
+        view = np.ndarray(shape, array.dtype, array, strides=(0,) * len(shape))
+    else:
+        view = array.reshape(shape) if array.size == math.prod(shape) else np.broadcast_to(array, shape)
+    view.flags.writeable = False
+    return view
 
 
 def one_hot(name: str, chosen: np.ndarray, n_actions: int) -> np.ndarray:
@@ -90,12 +104,12 @@ def one_hot(name: str, chosen: np.ndarray, n_actions: int) -> np.ndarray:
 
 def policy(name: str, value: Any, allowed: np.ndarray, may_be_several: bool = False) -> np.ndarray:
     """As [policy, state, action]."""
-    array, (states, actions) = numbers(name, value), allowed.shape
+    array, (states, actions) = floats(name, value), allowed.shape
     if array.shape == (states,) and states != actions:
         array = one_hot(name, array, actions)
     shape = (len(array) if array.ndim == 3 and may_be_several else 1, states, actions)
     array = probabilities(name, array, allowed.shape, (actions,), (states,), *[shape] * may_be_several)
-    array = np.broadcast_to(array, shape).copy()
+    array = spread(array, shape).copy()
     if (barred := (array > 0) & ~allowed).any():
         _, state, action = np.argwhere(barred)[0]
         raise InputError(
@@ -169,9 +183,8 @@ def listed_outcomes(transitions: Any, available: Any) -> tuple[Outcomes, tuple[i
     if (available := _mask(available, shape)) is not None:
         probability, totals = probability * available[state, action], np.where(available, totals, 1)
     advice = ". A terminal state leads to itself, and `available` rules out an action" * (not totals.all())
-    require_unit_sums("transitions", totals, ("state", "action"), advice)
-    totals = np.where(abs(totals - 1) > 1e-14, totals, 1)
-    probability /= totals[state, action]
+    if (divisors := _divisors("transitions", totals, ("state", "action"), advice)) is not None:
+        probability /= divisors[state, action]
     return Outcomes(state, action, probability, next_state), shape, available
 
 
@@ -197,8 +210,8 @@ def feature_rows(features: Any, n_states: int, n_actions: int) -> tuple[Rows, bo
             f"`features` has shape {shape}, where this task needs ({n_states}, d) or ({n_states}, {n_actions}, d)."
         )
     rows = rows.reshape(-1, shape[-1])
-    active = most_active(rows)
-    is_sparse = shape[-1] > 32 and 8 * active <= shape[-1]
+    active = most_active(rows) if shape[-1] > 32 else shape[-1]
+    is_sparse = 8 * active <= shape[-1]
     require_size(features=shape[-1], feature_entries=rows.shape[0] * (active if is_sparse else shape[-1]))
     return sparse.csr_array(rows) if is_sparse else dense(rows), by_action
 

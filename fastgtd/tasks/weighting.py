@@ -59,7 +59,7 @@ def shares(weighting: Weighting, dynamics: Dynamics, policy: int, by_action: boo
     # The follow-on trace's mean: the interest, and what flows on from it under the target.
     arriving = (dynamics.action_values if by_action else dynamics.state_values)[policy].discounted.T @ weights
     met = np.flatnonzero(dynamics.reachable)
-    onward = dynamics.state_values[policy].discounted[met][:, met].T.tocsr()
+    onward = dynamics.state_values[policy].discounted[met][:, met].T
     arriving[met] = np.maximum(chains.resolvent(onward, arriving[met, None])[:, 0], 0)
     weights = weights + ((arriving[:, None] * target).ravel() if by_action else arriving)
     return weights / weights.sum()

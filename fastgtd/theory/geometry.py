@@ -1,5 +1,6 @@
 """The exact values, errors and fixed points of a task."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,6 +15,7 @@ from fastgtd.errors import InputError, spelling
 from fastgtd.tasks import Task
 from fastgtd.tasks.dynamics import Dynamics
 from fastgtd.tasks.registry import TaskLike, one_task
+from fastgtd.tasks.stacks import work_out
 from fastgtd.tasks.validation import Rows, dense, numbers
 from fastgtd.tasks.weighting import DEFAULT, Weighting, is_default, shares
 from fastgtd.theory import ERRORS
@@ -34,6 +36,11 @@ def seen_by(task: Task, learns: Learns) -> Task:
 
 def dynamics_for(task: Task, learns: Learns) -> Dynamics:
     return task.dynamics.optimal if learns == "optimal_values" else task.dynamics
+
+
+def rank_tolerance(n_features: int) -> float:
+    """Features of unit length count as dependent along a direction in which C is below this."""
+    return 1e-15 * (n_features + 16)
 
 
 def _scaled(weights: np.ndarray, rows: Rows) -> Rows:
@@ -78,7 +85,7 @@ class Geometry:
         return sparse.csr_array((target.ravel(), np.arange(target.size), row_starts))
 
     @cached_property
-    def _state_features(self) -> Rows:
+    def state_features(self) -> Rows:
         """Each state's features; with action values, their mean under the target."""
         return self.mean_over_actions @ self.features if self._by_action else self.features
 
@@ -87,7 +94,10 @@ class Geometry:
         """(I − P)X."""
         if not self._model.is_linear:
             raise InputError("This task's values are not linear in the weights, so only rmsve is defined.")
-        return self.features - self.worth.discounted @ self._state_features
+        discounted = (
+            sparse.csr_array(self.worth.discounted) if sparse.issparse(self.features) else self.worth.discounted
+        )
+        return self.features - discounted @ self.state_features
 
     @cached_property
     def weighted_features(self) -> Rows:
@@ -120,7 +130,7 @@ class Geometry:
         lengths = np.sqrt(np.diag(self.C))
         lengths = np.where(lengths > 0, lengths, 1)
         factor, order, rank, _ = lapack.dpstrf(
-            self.C / lengths / lengths[:, None], lower=1, tol=1e-15 * (len(lengths) + 16)
+            self.C / lengths / lengths[:, None], lower=1, tol=rank_tolerance(len(lengths))
         )
         kept = order[:rank] - 1
         return kept, lengths[kept, None] * np.tril(factor[:rank, :rank])
@@ -164,7 +174,7 @@ class Geometry:
         else:
             root = np.sqrt(self.distribution[state] * dynamics.chance(dynamics.targets[policy]))
         x = self.features[dynamics.pair if self._by_action else state]
-        y = _scaled(dynamics.discount[policy], self._state_features[next_state])
+        y = _scaled(dynamics.discount[policy], self.state_features[next_state])
         return _scaled(root, x - y), root * dynamics.reward[policy]
 
     def _error(self, error: str, w: ArrayLike) -> Any:
@@ -217,24 +227,6 @@ class Geometry:
             raise InputError("TD has no fixed point on this task: A is singular, and b lies outside its range.")
         return w
 
-    def triangle(self, error: str) -> np.ndarray:
-        """The upper-triangular R for which the error is ‖R (w, 1)‖, which is how kernels evaluate it."""
-        if error not in self._triangles:
-            matrix, offset = self.residual(error)
-            size = matrix.shape[1] + 1
-            triangle = np.zeros((size, size))
-            # In slabs, so that many states never need to be dense at once.
-            for first in range(0, len(offset), height := max(4 * size, 4096)):
-                slab = np.column_stack([dense(matrix[first : first + height]), -offset[first : first + height]])
-                factor = np.linalg.qr(np.vstack([triangle, slab]) if first else slab, mode="r")
-                triangle[: len(factor)] = factor
-            self._triangles[error] = triangle
-        return self._triangles[error]
-
-    @cached_property
-    def _triangles(self) -> dict[str, np.ndarray]:
-        return {}
-
 
 _known: WeakKeyDictionary[Task, dict[tuple[int, str], Geometry]] = WeakKeyDictionary()
 
@@ -252,7 +244,17 @@ def geometry(
         raise InputError(f"Say which policy of {task.name} to use: policy=0 to {task.n_policies - 1}.")
     kind: Any = learns or ("action_values" if task.by_action else "state_values")
     kind = spelling(kind, ("state_values", "action_values", "optimal_values"), "value of `learns`")
-    known, key = _known.setdefault(task, {}), (int(policy or 0), kind)
-    if key not in known:
-        known[key] = Geometry(seen_by(task, kind), *key, task.weighting)
-    return known[key]
+    return _geometry(task, int(policy or 0), kind)
+
+
+def _geometry(task: Task, policy: int, learns: Learns) -> Geometry:
+    known = _known.setdefault(task, {})
+    if (policy, learns) not in known:
+        known[policy, learns] = Geometry(seen_by(task, learns), policy, learns, task.weighting)
+    return known[policy, learns]
+
+
+def geometries(tasks: Sequence[Task], learns: Learns) -> list[list[Geometry]]:
+    """For each task and policy."""
+    work_out(task.dynamics for task in tasks)
+    return [[_geometry(task, policy, learns) for policy in range(task.n_policies)] for task in tasks]

@@ -35,7 +35,7 @@ def _start_values(dynamics: Dynamics, policies: np.ndarray) -> np.ndarray:
     else:
         # The same, without a sparse matrix for each of thousands of small policies.
         step = dynamics.action_values[0]
-        discounted = (policies[..., None] * step.discounted.toarray().reshape(size, -1, size)).sum(axis=2)
+        discounted = (policies[..., None] * dense(step.discounted).reshape(size, -1, size)).sum(axis=2)
         reward = (policies * step.reward.reshape(size, -1)).sum(axis=2, keepdims=True)
         values = np.linalg.solve(np.eye(size) - discounted, reward)[..., 0]
     return (values[:, starts] * dynamics.start[starts]).sum(axis=1)
