@@ -26,10 +26,10 @@ RECORDED_BYTES = 16_000_000
 @cache
 def _error_kernel() -> tuple[NativeKernel, int]:
     """And its lanes. Its sums fill three quarters of the registers."""
-    lanes = 32 if register_lanes() == 8 else 8
+    lanes, height = (32, 6) if register_lanes() == 8 else (8, 6)
 
     def write(arrays: Sequence[Memory], number: Value) -> None:
-        batches.write_errors(Batch(*arrays), number, lanes)
+        batches.write_errors(Batch(*arrays), number, lanes, height)
 
     return NativeKernel("errors of a batch", write, batches.ELEMENTS), lanes
 

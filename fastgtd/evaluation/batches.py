@@ -18,7 +18,7 @@ from fastgtd.theory.geometry import Geometry
 
 # Added to C's unit diagonal, since features are often dependent. It moves RMSPBE by this over C's smallest eigenvalue.
 JITTER = 1e-12
-HEIGHT = 6  # rows of the factor that are taken together
+MOST_HEIGHT = 6
 # The work array starts with w and 1. Each row of a sparse matrix over it appends a number.
 TABLES = Pack(
     sizes="i8",  # the weights, the rows, the errors, and the last rows that the factor acts on
@@ -60,7 +60,7 @@ def _whitening(space: Geometry) -> tuple[sparse.csr_array, np.ndarray]:
     # A feature that shares no state with another needs no factor, so a table needs none at all.
     is_coupled = np.diff(gram.indptr)[seen] > 1
     order, count = seen[np.argsort(is_coupled, kind="stable")], int(is_coupled.sum())
-    size = rounded_up(count, HEIGHT)
+    size = rounded_up(count, MOST_HEIGHT)
     choice = sparse.csr_array(
         (1 / lengths[order], (np.arange(len(order)), order)), (len(order) + size - count, len(lengths))
     )
@@ -113,8 +113,8 @@ def error_tables(space: Geometry, errors: Sequence[str]) -> ErrorTables:
     return ErrorTables(words, factor.ravel(), ends[-1])
 
 
-def write_errors(batch: Batch, number: Value, lanes: int) -> None:
-    """For the `number`-th `lanes` vectors. Their number changes the order of no sum."""
+def write_errors(batch: Batch, number: Value, lanes: int, height: int) -> None:
+    """For the `number`-th `lanes` vectors. `height` divides MOST_HEIGHT, and neither changes the order of any sum."""
     code, tables, work = number.code, TABLES.read(batch.tables), Cells(batch.work, lanes)
     size, n_rows, n_errors, n_factored = (tables["sizes"][index] for index in range(4))
     vectors = [batch.weights.at(batch.offsets[number * lanes + lane]) for lane in range(lanes)]
@@ -127,7 +127,7 @@ def write_errors(batch: Batch, number: Value, lanes: int) -> None:
         for entry in code.loop(tables["row_starts"][row + 1], start=tables["row_starts"][row]):
             total.set(tables["values"][entry].fma(work[tables["columns"][entry]], total.get()))
         work[size + 1 + row] = total.get()
-    _solve(batch.factor, work.at(size + 1 + n_rows - n_factored), n_factored)
+    _solve(batch.factor, work.at(size + 1 + n_rows - n_factored), n_factored, height)
 
     for error in code.loop(n_errors):
         start, count, first = (tables["spans"][error * 3 + column] for column in range(3))
@@ -139,18 +139,18 @@ def write_errors(batch: Batch, number: Value, lanes: int) -> None:
         Cells(batch.errors, lanes)[number * n_errors + error] = squares.get().sqrt()
 
 
-def _solve(factor: Memory, x: Cells, size: Value) -> None:
-    """x ← L⁻¹x."""
+def _solve(factor: Memory, x: Cells, size: Value, height: int) -> None:
+    """x ← L⁻¹x, for `height` rows at a time."""
     code = factor.code
-    for panel in code.loop(size // HEIGHT):
-        top: Index = panel * HEIGHT
-        rows = [factor.at((top + row) * size) for row in range(HEIGHT)]
-        totals = [Variable(code, -x[top + row], x.lanes) for row in range(HEIGHT)]
+    for panel in code.loop(size // height):
+        top: Index = panel * height
+        rows = [factor.at((top + row) * size) for row in range(height)]
+        totals = [Variable(code, -x[top + row], x.lanes) for row in range(height)]
         for column in code.loop(top):
             known = x[column]
             for row, total in zip(rows, totals):
                 total.set(row[column].fma(known, total.get()))
-        for index in range(HEIGHT):
+        for index in range(height):
             x[top + index] = known = totals[index].get() * (-1 / rows[index][top + index])
             for row, total in zip(rows[index + 1 :], totals[index + 1 :]):
                 total.set(row[top + index].fma(known, total.get()))

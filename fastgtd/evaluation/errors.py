@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 
 from fastgtd.codegen.block import Block
 from fastgtd.codegen.emit import Chunk
 from fastgtd.codegen.expressions import Span
 from fastgtd.codegen.layout import Layout
-from fastgtd.codegen.packing import rounded_up
+from fastgtd.codegen.packing import LINE, rounded_up
 from fastgtd.evaluation.probes import estimates
 from fastgtd.ir.assembler import Index, Value, Variable
 from fastgtd.ir.regroup import summed
@@ -62,7 +63,7 @@ def measure(block: Block, by_state: bool, weight: Value, checkpoint: Value) -> N
 def record_weights(block: Block, place: Value) -> None:
     """Copies each run's reported weights to the curves, as [run, place, policy, weight]."""
     code, plan, program = block.code, block.plan, block.plan.program
-    policies, lanes = plan.sampler.shape.policies, block.layout.lanes
+    policies, lanes, rest = plan.sampler.shape.policies, block.layout.lanes, program.size % LINE
     weights = summed(program.true_terms(program.leaves[program.reported][0]))
     for index in block.chunks():
         # Spare lanes repeat the last run.
@@ -71,10 +72,11 @@ def record_weights(block: Block, place: Value) -> None:
             starts = (((run * block.launch.checkpoints + place) * policies + policy) * program.size for run in runs)
             records, chunk = list(map(block.arrays.curves.at, starts)), block.plain_chunk(index, policy)
             chunk.prepare([weights])
-            for span in chunk.spans(program.size):
-                (values,) = chunk.elements([weights], span, {})
+            lines = ((line * LINE, LINE) for line in code.loop(program.size // LINE))
+            for first, count in chain(lines, [(program.size - rest, rest)] if rest else []):
+                values = [chunk.elements([weights], Span(first + offset), {})[0] for offset in range(count)]
                 for lane, record in enumerate(records):
-                    record.store(span.position, values.lane(lane) if lanes > 1 else values, span.width)
+                    record.store(first, code.packed([each.lane(lane) for each in values]), count)
 
 
 def _mean_over_policies(block: Block, index: Index, number: int) -> Value:
