@@ -22,6 +22,7 @@ HEADLINES = {
     "collision/tdc": "Collision with λ, the error at every step",
     "dense_grid/tdc": "A random MDP, 8 dense features, 256 × 16",
 }
+ORDINARY = ("sparse_4096/", "taxi/", "short_runs/", "many_tasks/one_task")
 COLOURS = ["#0072B2", "#E69F00", "#009E73", "#999999"]
 
 
@@ -64,6 +65,12 @@ def sections(table):
             figure(ours[name] / row["numba"], "×"),
         ]
         for name, row in rates[rates["numba"].notna() & rates["jax"].isna()].iterrows()
+        if name.startswith("wide_grid/")
+    ]
+    ordinary = [
+        [f"`{name}`", figure(row["fastgtd"]), figure(row["numba"])]
+        for name, row in rates.iterrows()
+        if name.startswith(ORDINARY)
     ]
     waits = table[table["updates"].isna()].groupby("benchmark", sort=False)["seconds"].median()
     return {
@@ -74,6 +81,7 @@ def sections(table):
         ),
         "shapes": markdown(["Benchmark", *NAMES.values(), "Over Numba", "Over the better"], shapes),
         "rules": markdown(["Rule", "fastgtd", "Plain Numba", "Ratio"], rules),
+        "ordinary": markdown(["Benchmark", "fastgtd", "Plain Numba"], ordinary),
         "overheads": markdown(["Benchmark", "Seconds"], [[f"`{name}`", f"{each:.2f}"] for name, each in waits.items()]),
     }
 

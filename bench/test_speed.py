@@ -12,13 +12,14 @@ from bench.baselines.problem import Problem
 from bench.workloads import BENCHMARKS, n_updates, shortened
 
 # Baselines are slower, so they do part of the work, in a way that does not change their rate.
-BASELINE_UPDATES = {"numba": 8e6, "generated": 4e6, "jax": 1e7, "numpy": 1e6}
-BASELINE_STEPS = {"jax": 100_000, "numpy": 3000}
+BASELINE_UPDATES = {"numba": 8e6, "generated": 4e6, "dense_trace": 4e6, "jax": 1e7, "numpy": 1e6}
+BASELINE_STEPS = {"dense_trace": 100_000, "jax": 100_000, "numpy": 3000}
+LOOPS = {"numba": plain_numba.tdc, "generated": generated.any_rule, "dense_trace": plain_numba.td_with_trace}
 
 
 def baseline_jobs(kind, problem):
-    if kind in ("numba", "generated"):
-        return [(plain_numba.tdc if kind == "numba" else generated.any_rule)(problem)]
+    if kind in LOOPS:
+        return [LOOPS[kind](problem)]
     from bench.baselines import batched
 
     if kind == "numpy":
@@ -66,7 +67,7 @@ def test_speed(name, kind, timed, share):
         job, *others = baseline_jobs(kind, problem)
         if others:
             job = min([job, *others], key=lambda candidate: min(machine.seconds(candidate) for _ in range(2)))
-    timed(job, name, "numba" if kind == "generated" else kind, problem.updates)
+    timed(job, name, "numba" if kind in LOOPS else kind, problem.updates)
 
 
 @pytest.mark.quick

@@ -158,7 +158,7 @@ def _ordinary():
     tiled = Shape(TILED, 4, 2, 500_000, alpha=0.001, recording=RMSVE_ALONE)
     for label, (rule, options) in WHOLE_VECTORS.items():
         sweep = sweep_of(rule, tiled, tiled.steps, **options)
-        yield f"sparse_4096/{label}", _learning(sweep, ("generated",) * (label == "td+trace"))
+        yield f"sparse_4096/{label}", _learning(sweep, ("dense_trace",) * (label == "td+trace"))
     if importlib.util.find_spec("gymnasium"):
         taxi = Shape({"name": "gymnasium:Taxi-v4"}, 1, 8, 500_000, alpha=0.1, lam=0.9)
         yield "taxi/q_learning+trace", _learning(sweep_of("q_learning", taxi, taxi.steps, exploration=0.1))

@@ -1,4 +1,4 @@
-"""TDC(λ) as a hand-written Numba loop: one run at a time, with fastmath."""
+"""TDC(λ) and TD(λ) as hand-written Numba loops: one run at a time, with fastmath."""
 
 from functools import cache
 
@@ -79,5 +79,38 @@ def tdc(problem):
             for setting in zip(values["alpha"], values["beta"], values["lam"]):
                 result = run(*task, key, start, p.given_bits[0], p.steps, *setting)
         return result
+
+    return job
+
+
+@njit(fastmath=True)
+def _dense_trace(walk, values, index, fields, w0, key, state, bits, steps, alpha, lam):
+    rewards, gammas, ratios = fields
+    w, z = w0.copy(), np.zeros(w0.size)
+    for t in range(steps):
+        o = pick(walk, state, bits[t] if bits.size else random_bits(key, U(t)))
+        s, state = state, walk.successor[o]
+        delta = rewards[o]
+        for k in range(index.shape[1]):
+            delta += gammas[o] * values[state, k] * w[index[state, k]] - values[s, k] * w[index[s, k]]
+            z[index[s, k]] += values[s, k]
+        step, decay = alpha * ratios[o] * delta, ratios[o] * gammas[o] * lam
+        for i in range(w.size):
+            w[i] += step * z[i]
+            # Numbers below 1e-308 would cost a hundred cycles each.
+            z[i] = z[i] * decay if abs(z[i]) > 1e-290 else 0.0
+    return w
+
+
+def td_with_trace(problem):
+    """TD(λ) on sparse features, with one pass over the whole trace at each step."""
+    p = problem
+    task = p.walk, p.features[0], p.index, tuple(p.fields[name][0] for name in ("reward", "gamma", "rho")), p.w0
+
+    def job():
+        for key, start in zip(p.keys, p.starts):
+            for setting in zip(p.values["alpha"], p.values["lam"]):
+                weights = _dense_trace(*task, key, start, p.given_bits[0], p.steps, *setting)
+        return weights, None
 
     return job
