@@ -36,7 +36,7 @@ CHECKSUM_LENGTH = 32
 T = TypeVar("T")
 _kernels: dict[str, Any] = {}
 _locks: dict[str, Lock] = {}
-# Numba times its own lock with listeners that fail if a second thread takes it meanwhile, so this one comes first.
+# Numba times its own lock with counters that all threads share unguarded, so this lock is taken first.
 NUMBA_LOCK = Lock()
 
 

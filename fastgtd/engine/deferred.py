@@ -59,7 +59,8 @@ class DeferredSimulation(Simulation):
         self.compile_seconds += time.perf_counter() - started
         self._tables = truth.deferred
         numbers = self.diverged_at.size * plan.sampler.shape.policies * plan.program.size
-        self._room = max(RECORDED_BYTES // (8 * numbers), 1)
+        # The first launch records step 0, and must get past it.
+        self._room = max(RECORDED_BYTES // (8 * numbers), 2)
         self._records = device.empty(numbers * self._room)
 
     def _launch(self, stop: int) -> None:

@@ -14,10 +14,8 @@ from scipy import sparse
 
 from fastgtd.codegen.packing import Pack, padded, rounded_up
 from fastgtd.ir.assembler import FLOAT, INT, Cells, Index, Memory, Value, Variable
-from fastgtd.theory.geometry import Geometry
+from fastgtd.theory.geometry import Geometry, rank_tolerance
 
-# Added to C's unit diagonal, since features are often dependent. It moves RMSPBE by this over C's smallest eigenvalue.
-JITTER = 1e-12
 MOST_HEIGHT = 6
 # The work array starts with w and 1. Each row of a sparse matrix over it appends a number.
 TABLES = Pack(
@@ -59,17 +57,19 @@ def _whitening(space: Geometry) -> tuple[sparse.csr_array, np.ndarray]:
     seen = np.flatnonzero(lengths)
     # A feature that shares no state with another needs no factor, so a table needs none at all.
     is_coupled = np.diff(gram.indptr)[seen] > 1
-    order, count = seen[np.argsort(is_coupled, kind="stable")], int(is_coupled.sum())
-    size = rounded_up(count, MOST_HEIGHT)
-    choice = sparse.csr_array(
-        (1 / lengths[order], (np.arange(len(order)), order)), (len(order) + size - count, len(lengths))
-    )
-    coupled, jitter = choice[len(order) - count :], JITTER
-    while True:
-        factor = (coupled @ gram @ coupled.T + jitter * sparse.eye_array(size)).toarray(order="C")
-        if not size or not lapack.dpotrf(factor.T, overwrite_a=True, clean=False)[1]:
-            return choice @ weighted, factor
-        jitter *= 10
+    alone, coupled = seen[~is_coupled], seen[is_coupled]
+
+    def at_unit_length(features: np.ndarray, n_rows: int) -> sparse.csr_array:
+        return sparse.csr_array((1 / lengths[features], (np.arange(len(features)), features)), (n_rows, len(lengths)))
+
+    choice = at_unit_length(coupled, len(coupled))
+    upper, rank = (choice @ gram @ choice.T).toarray(order="F"), 0
+    if len(coupled):
+        upper, order, rank, _ = lapack.dpstrf(upper, tol=rank_tolerance(len(lengths)), overwrite_a=True)
+        coupled = coupled[order[:rank] - 1]
+    factor = np.eye(rounded_up(rank, MOST_HEIGHT))
+    factor[:rank, :rank] = upper.T[:rank, :rank]
+    return at_unit_length(np.concatenate([alone, coupled]), len(alone) + len(factor)) @ weighted, factor
 
 
 def error_tables(space: Geometry, errors: Sequence[str]) -> ErrorTables:

@@ -58,8 +58,11 @@ def _lazy_form(program: Program) -> Program:
 def _compares_values(program: Program) -> bool:
     """Whether the last bit of a vector's element can matter much."""
     found = (each for each in program.nodes if each.op and each.op.is_sensitive(*[UNKNOWN] * len(each.args)))
-    delicate = [each.args[1] if each.op is ops.DIVIDE else each for each in found]
-    return any(is_state(each) and each.is_array for each in feeding(program.update.successors(program.state), delicate))
+    return _reads_vectors(program, [each.args[1] if each.op is ops.DIVIDE else each for each in found])
+
+
+def _reads_vectors(program: Program, roots: list[Node]) -> bool:
+    return any(is_state(each) and each.is_array for each in feeding(program.update.successors(program.state), roots))
 
 
 def _successors(program: Program) -> Matrix:
@@ -100,18 +103,18 @@ def _rebuilt(program: Program, update: Update, observed: list[Node], **changes: 
 
 def _unscaled(program: Program) -> Program:
     """With the very bits of the eager program."""
-    forms = _successors(program)
-    matrix = _among_vectors(forms)
+    matrix = _among_vectors(_successors(program))
     differences = (
         ops.NOT_EQUAL(row.get(vector, ZERO), ONE if vector is each else ZERO)
         for each, row in matrix.items()
         for vector in dict.fromkeys([each, *row])
         if not (vector is each and row.get(vector) is ONE)
     )
-    scalars = [each for each in program.update.assignments if not each.target.is_array]
-    vectors = [Assignment(v, summed(terms_of(form, False)), terms_of(form, True)) for v, form in forms.items()]
-    when = joined(ops.OR, differences, FALSE)
-    update = replace(Update.of([*scalars, *vectors]), when=when, support=_support(matrix))
+    for target, base, _ in program.update.assignments:
+        # Only then is it plain that the rewrite does nothing while the matrix is I.
+        if target.is_array and base is not summed(terms_of(linear_form(base), features=False)):
+            raise NotLinear
+    update = replace(program.update, when=joined(ops.OR, differences, FALSE), support=_support(matrix))
     return _rebuilt(program, update, [program.estimate, program.reported_estimate])
 
 
@@ -147,7 +150,10 @@ class _Scaling:
         return scales
 
     def _is_trace(self, vector: Node) -> bool:
-        """Whether it starts at 0 and fades on its own, so that rounding errors in its products fade too."""
+        """Whether it starts at 0 and fades on its own, so that rounding errors in its products fade too.
+
+        Feedback could hold a growing vector in check, and would not hold those errors.
+        """
         assert isinstance(vector.value, StateLeaf)
         name, row = vector.value.name, self._scales[vector]
         return (
@@ -155,6 +161,7 @@ class _Scaling:
             and not self._eager.variables[name].start
             and len(row) == 1
             and ONE not in row.values()
+            and not _reads_vectors(self._eager, list(self._forms[vector].values()))
         )
 
     def _product(self, a: Node, b: Node) -> Node:

@@ -100,6 +100,38 @@ def test_that_mixture_is_held_lazily():
     assert form(mixes) == "scaled"
 
 
+def three_states(steps):
+    random = np.random.default_rng(0)
+    x = sparse.csr_array(np.eye(3, SIZE)[random.integers(3, size=steps + 1)])
+    return {"x": x[:-1], "x_next": x[1:], "reward": random.normal(size=steps), "gamma": 0.9, "rho": 1.0}
+
+
+def test_a_growing_vector_that_feedback_holds_in_check_does_not_diverge():
+    @fastgtd.rule(vectors=["z"])
+    def held(step, state):
+        state.z = 1.05 * state.z + (1 - 1.05 * (state.z @ step.x)) * step.x
+        return (step.td_error(state.w) - 0.01 * (state.z @ state.w)) * step.x
+
+    compiled, plain = (fastgtd.replay(held, three_states(1000), alpha=0.03, compiled=c) for c in (True, False))
+    assert_allclose(compiled.w, plain.w, rtol=1e-9)
+
+
+def test_a_rule_that_compares_its_trace_keeps_every_tie(monkeypatch):
+    @fastgtd.rule(vectors=["z"])
+    def on_ties(step, state, lam=0.9):
+        state.z = step.rho * (lam * state.z + step.x)
+        return np.where(state.z @ step.x == step.reward, 1.0, 0.0) * step.td_error(state.w) * state.z
+
+    log, z = three_states(200) | {"rho": np.random.default_rng(0).choice([0.7, 1.3], 200)}, np.zeros(SIZE)
+    for t, x in enumerate(log["x"].toarray()):
+        z = log["rho"][t] * (0.9 * z + x)
+        log["reward"][t] = z @ x
+    w = fastgtd.replay(on_ties, log, alpha=1e-3).w
+    monkeypatch.setattr(lazy, "MOST_EAGER_FEATURES", 10**6)
+    assert w.any()
+    assert (w == fastgtd.replay(on_ties, log, alpha=1e-3).w).all()
+
+
 def test_a_greedy_rule_keeps_every_bit_and_so_every_tie(monkeypatch):
     sweep = "gymnasium:Taxi-v4", {"name": "q_learning", "alpha": 0.5, "lam": 0.9, "exploration": 0.1}, 5000
     table = runs(*sweep, keep="weights")
@@ -116,7 +148,7 @@ def test_no_layout_or_launch_changes_a_bit_or_a_divergence(layout, force_layout,
     assert usual.summary["divergence_rate"].tolist() == [0, 1, 1]
     force_layout(layout)
     monkeypatch.setattr(Schedule, "longest_launch", lambda *_: 37)
-    monkeypatch.setattr(deferred, "RECORDED_BYTES", 100_000)
+    monkeypatch.setattr(deferred, "RECORDED_BYTES", 1)
     assert_same(fastgtd.run(sweep).runs, usual.runs)
     monkeypatch.setattr(lazy, "MOST_EAGER_FEATURES", 10**6)
     assert fastgtd.run(sweep).runs["diverged_at"].equals(usual.runs["diverged_at"])
@@ -137,6 +169,18 @@ def test_errors_in_batches_are_the_geometrys(name):
         for error in errors:
             exact = np.mean([getattr(space, error)(w) for space, w in zip(spaces, row.weights.reshape(2, -1))])
             assert getattr(row, f"final_{error}") == pytest.approx(exact, rel=1e-8)
+
+
+def test_nearly_dependent_features_keep_their_projected_error():
+    features, states = np.zeros((12, SIZE)), np.arange(12)
+    features[states, states // 3] = 1
+    features[states, 10 + states // 3] = 1 + 1e-3 * np.random.default_rng(0).normal(size=12)
+    task = TASK.replace(features=features)
+    row = runs(task, {"name": "td", "alpha": 0.05}, 300, 1, keep="weights").iloc[0]
+    space = fastgtd.geometry(task)
+    matrix, offset = space.residual("rmsbe")
+    basis = np.linalg.qr(np.sqrt(space.distribution)[:, None] * features[:, features.any(axis=0)])[0]
+    assert row["final_rmspbe"] == pytest.approx(np.linalg.norm(basis.T @ (matrix @ row["weights"] - offset)), rel=1e-8)
 
 
 def test_a_task_with_many_states_measures_a_lazy_vector_in_place():
