@@ -8,7 +8,7 @@ from scipy import sparse
 import fastgtd
 from fastgtd import Task, geometry, make_task
 from fastgtd.tasks import chains
-from tests.support import runs
+from tests.support import assert_same, runs
 
 
 def test_baird_at_the_start():
@@ -152,3 +152,28 @@ def test_large_chains_are_solved_as_exactly_as_small_ones(mixes_fast):
 def test_a_sweep_records_the_bellman_error():
     (row,) = runs("boyan", {"name": "td", "alpha": 0.1}, 50, 1, errors=["rmsbe"], keep="weights").itertuples()
     assert row.final_rmsbe == pytest.approx(geometry("boyan").rmsbe(row.weights))
+
+
+def uneven(seed):
+    """Tasks that differ in size, discount, transient states and the rank of their features."""
+    random, states = np.random.default_rng(seed), 4 + seed % 2
+    moves = random.dirichlet(np.ones(states), (states, 2))
+    moves[..., 0] *= seed % 3 > 0
+    discount = np.broadcast_to(0.9 if seed % 4 == 2 else np.arange(states) < states - 1, moves.shape)
+    features = random.normal(size=(states, 3))[:, [0, 1, 1 if seed % 5 == 3 else 2]]
+    rewards, target = random.normal(size=moves.shape), random.dirichlet([3, 3], states)
+    return Task("uneven", moves / moves.sum(axis=-1, keepdims=True), rewards, discount, features, target)
+
+
+def test_tasks_that_are_worked_out_together_get_their_own_errors_and_bits():
+    errors, algorithm = ["rmsve", "rmspbe", "rmsbe"], {"name": "td", "alpha": 0.02}
+    together = runs(uneven, algorithm, 200, 12, errors=errors, keep="weights")
+    for row in together.itertuples():
+        for error in errors:
+            assert getattr(row, f"final_{error}") == pytest.approx(
+                getattr(geometry(uneven(row.seed)), error)(row.weights)
+            )
+    for seed in (3, 6):
+        assert_same(
+            together[together["seed"] == seed], runs(uneven, algorithm, 200, [seed], errors=errors, keep="weights")
+        )
