@@ -140,6 +140,17 @@ class Dynamics:
                 "that is never learned. Give the behavior some probability there, or rule it out with `available`."
             )
 
+    def require_lasting_rewards(self) -> None:
+        """A trap with no reward is where episodes were meant to end, and would take all the errors' weight."""
+        if self.distribution.all() or not self.largest_reward:
+            return
+        lasts = self.distribution[self.outcomes.state] * self.chance(self.behavior) > 0
+        if not self.reward[:, lasts].any():
+            raise InputError(
+                f"The behavior is trapped for good around state {self.distribution.argmax()}, where nothing is paid, "
+                "and the errors would count nothing else. To end episodes there, make every action lead back to it."
+            )
+
     def _finite(self, worth: Values) -> Values:
         if not (unbounded := np.isinf(worth.horizon)).any():
             return worth

@@ -15,7 +15,7 @@ import numpy as np
 from fastgtd.algorithms.parameters import Fraction
 from fastgtd.errors import InputError, optional_module, respelled, spelling
 from fastgtd.tasks.dynamics import Outcomes
-from fastgtd.tasks.model import Task
+from fastgtd.tasks.model import ARGUMENTS, Task
 
 # Gymnasium's class, which is optional.
 Environment = Any
@@ -80,7 +80,9 @@ class Table:
         *outcomes, rewards, ends = self._columns
         discount = [0.0 if each else gamma for each in ends]
         named = spelling(target, ("optimal", "uniform"), "target") if isinstance(target, str) else None
-        policies = None if named else target, behavior
+        if isinstance(behavior, str):
+            spelling(behavior, ("uniform",), "behavior")
+        policies = None if named else target, None if isinstance(behavior, str) else behavior
         task = Task(self.name, Outcomes(*outcomes), rewards, discount, features, *policies, self.start)
         if named is None:
             return task
@@ -203,6 +205,8 @@ def from_gymnasium(
     A terminating transition has discount 0 and leads to the next start. An environment whose steps disagree with its
     table is refused. Time limits are not in the table.
     """
+    if misplaced := options.keys() & ARGUMENTS:
+        raise InputError(f"`{min(misplaced)}` is no argument of from_gymnasium. Give it to the task's `replace`.")
     if options and not isinstance(env, str):
         raise InputError(f"`{min(options)}` is no argument of from_gymnasium. Options go with an id, or to gym.make.")
     table = _made(env, options) if isinstance(env, str) else Table(env)

@@ -14,7 +14,7 @@ from fastgtd.digests import digest_bytes
 from fastgtd.errors import InputError, respelled
 from fastgtd.tasks import validation
 from fastgtd.tasks.dynamics import Dynamics, Outcomes
-from fastgtd.tasks.episodes import with_endings
+from fastgtd.tasks.episodes import with_endings, with_moved_restarts
 from fastgtd.tasks.weighting import DEFAULT, checked_weighting, is_default
 
 OF_DYNAMICS = ("transitions", "rewards", "discount", "target", "behavior", "start", "interest", "active", "available")
@@ -62,8 +62,12 @@ class Task:
         self._set_features(features, initial_weights)
         self.weighting = checked_weighting(weighting, self.dynamics)
 
-    def _set_dynamics(self, given: dict[str, Any]) -> None:
-        self._written, self._general = _dynamics(**given)
+    def _set_dynamics(self, given: dict[str, Any], old_start: np.ndarray | None = None) -> None:
+        written, self._general = _dynamics(**given)
+        self._written = written if old_start is None else with_moved_restarts(written, old_start)
+        if self._written is not written:
+            # A table by next state no longer describes the endings.
+            self._general = {name: value for name, value in self._general.items() if np.ndim(value) < 3}
         self.dynamics = with_endings(self._written)
         self.dynamics.require_coverage()
 
@@ -140,7 +144,11 @@ class Task:
         return dict(zip(ARGUMENTS, (*_arrays(self._written), *others)))
 
     def replace(self, **changes: Any) -> "Task":
-        """A copy with some of the constructor's arguments changed."""
+        """A copy with some of the constructor's arguments changed.
+
+        Unless `transitions` change too, episodes end where they did: a `discount` that is one number is for the other
+        transitions, and the endings lead to the new `start`.
+        """
         changes = respelled(changes, ["name", *ARGUMENTS], "argument of Task")
         task = copy.copy(self)
         for cached in ("fingerprint", "with_actions", "offered_rows"):
@@ -148,7 +156,8 @@ class Task:
         task.name = changes.get("name", self.name)
         arguments = self.arguments() | changes
         if changes.keys() & OF_DYNAMICS:
-            task._set_dynamics({name: arguments[name] for name in OF_DYNAMICS} | self._carried(changes))
+            given = {name: arguments[name] for name in OF_DYNAMICS} | self._carried(changes)
+            task._set_dynamics(given, None if "transitions" in changes else self._written.start)
         task.weighting = checked_weighting(arguments["weighting"], task.dynamics)
         keeps_weights = "initial_weights" in changes or self.initial_weights.any()
         task._set_features(arguments["features"], arguments["initial_weights"] if keeps_weights else None)
@@ -159,12 +168,28 @@ class Task:
         carried: dict[str, Any] = {name: value for name, value in self._general.items() if name not in changes}
         if "behavior" in changes:
             carried.pop("target", None)
+        if "transitions" not in changes:
+            carried |= self._keeping_outcomes(changes)
         listed = [name for name in ("rewards", "discount") if name not in changes and name not in carried]
         if listed and "transitions" in changes:
             available = changes.get("available", self._written.available)
             carried["transitions"] = new = validation.listed_outcomes(changes["transitions"], available)[0]
             carried |= {name: _moved(name, self.arguments()[name], self._written, new) for name in listed}
         return carried
+
+    def _keeping_outcomes(self, changes: dict[str, Any]) -> dict[str, Any]:
+        """Any of `changes` that must be put otherwise to suit this task's own outcomes."""
+        if "available" in changes:
+            mask = validation.action_mask(changes["available"], self.behavior.shape)
+            if (~self._written.allowed & (True if mask is None else mask)).any():
+                raise InputError(
+                    "The task kept no outcomes for actions that were not available. Give `transitions` too."
+                )
+        if "discount" in changes and not (discount := validation.floats("discount", changes["discount"])).ndim:
+            goes_on = np.not_equal(self._general.get("discount", self._written.discount), 0)
+            if goes_on.any() and not goes_on.all():
+                return {"discount": discount * goes_on}
+        return {}
 
     @cached_property
     def with_actions(self) -> "Task":
@@ -224,12 +249,12 @@ def _dynamics(
     interest: ArrayLike | None,
     active: ArrayLike | None,
     available: ArrayLike | None,
-) -> tuple[Dynamics, dict[str, np.ndarray | None]]:
+) -> tuple[Dynamics, dict[str, Any]]:
     """As written; and the arguments that were given as tables or left out, which say more than the result shows."""
     outcomes, shape, mask = validation.listed_outcomes(transitions, available)
     (states, actions), (state, action, probability, next_state) = shape, outcomes
     optional = {"behavior": behavior, "target": target, "active": active}
-    general: dict[str, np.ndarray | None] = {name: None for name, value in optional.items() if value is None}
+    general: dict[str, Any] = {name: None for name, value in optional.items() if value is None}
 
     allowed = np.ones(shape, bool) if mask is None else mask
     behavior = allowed / allowed.sum(axis=1, keepdims=True) if behavior is None else behavior

@@ -54,6 +54,8 @@ def from_toolbox(
         if (paid[0].shape[0], len(paid)) != shape:
             raise InputError("`rewards` has a matrix for each action, and so must have the shape of `transitions`.")
         rewards = sparse.vstack(paid, format="csr")[outcomes.action * shape[0] + outcomes.state, outcomes.next_state]
+    else:
+        rewards = validation.floats("rewards", rewards, (), shape[:1], shape)
 
     def probabilities(what: str, policy: Any) -> Any:
         if policy is None:

@@ -76,9 +76,9 @@ def _divisors(name: str, totals: np.ndarray, axes: tuple[str, ...], advice: str 
     return np.where(gaps > 1e-14, totals, 1) if largest > 1e-14 else None
 
 
-def probabilities(name: str, value: Any, *shapes: tuple[int, ...]) -> np.ndarray:
+def probabilities(name: str, value: Any, *shapes: tuple[int, ...], advice: str = "") -> np.ndarray:
     array = within(name, numbers(name, value, *shapes), 0, np.inf)
-    divisors = _divisors(name, array.sum(axis=-1), ("policy", "state"))
+    divisors = _divisors(name, array.sum(axis=-1), ("policy", "state"), advice)
     return array if divisors is None else array / divisors[..., None]
 
 
@@ -108,7 +108,8 @@ def policy(name: str, value: Any, allowed: np.ndarray, may_be_several: bool = Fa
     if array.shape == (states,) and states != actions:
         array = one_hot(name, array, actions)
     shape = (len(array) if array.ndim == 3 and may_be_several else 1, states, actions)
-    array = probabilities(name, array, allowed.shape, (actions,), (states,), *[shape] * may_be_several)
+    advice = f", or write each state's action as np.eye({actions})[actions]" * (array.shape == (states,))
+    array = probabilities(name, array, allowed.shape, (actions,), (states,), *[shape] * may_be_several, advice=advice)
     array = spread(array, shape).copy()
     if (barred := (array > 0) & ~allowed).any():
         _, state, action = np.argwhere(barred)[0]
@@ -119,7 +120,7 @@ def policy(name: str, value: Any, allowed: np.ndarray, may_be_several: bool = Fa
     return array
 
 
-def _mask(available: Any, shape: tuple[int, int]) -> np.ndarray | None:
+def action_mask(available: Any, shape: tuple[int, ...]) -> np.ndarray | None:
     if available is None:
         return None
     mask = numbers("available", available, shape)
@@ -180,7 +181,7 @@ def listed_outcomes(transitions: Any, available: Any) -> tuple[Outcomes, tuple[i
     # Half the memory, and the limits keep every product of these in range.
     state, action, next_state = (each.astype(np.int32) for each in (state, action, next_state))
     totals = np.bincount(state * shape[1] + action, probability, shape[0] * shape[1]).reshape(shape)
-    if (available := _mask(available, shape)) is not None:
+    if (available := action_mask(available, shape)) is not None:
         probability, totals = probability * available[state, action], np.where(available, totals, 1)
     advice = ". A terminal state leads to itself, and `available` rules out an action" * (not totals.all())
     if (divisors := _divisors("transitions", totals, ("state", "action"), advice)) is not None:

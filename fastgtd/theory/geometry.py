@@ -62,6 +62,7 @@ class Geometry:
         self.true_values = self.worth.values
         if not (dynamics.distribution * dynamics.active[policy]).any():
             raise InputError(f"In the long run the behavior never visits a state where policy {policy} is active.")
+        dynamics.require_lasting_rewards()
         self.distribution = shares(weighting, dynamics, policy, self._by_action)
         self._sampled = None if is_default(weighting) else Geometry(task, policy, learns, DEFAULT)
         self.reachable = dynamics.reachable

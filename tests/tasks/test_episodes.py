@@ -1,4 +1,4 @@
-"""Absorbing states."""
+"""Absorbing states, and other endings."""
 
 import numpy as np
 import pytest
@@ -46,6 +46,30 @@ def test_a_new_start_and_a_file_keep_the_endings(tmp_path):
     assert geometry(chain.replace(discount=0.5)).true_values.tolist() == [-1.5, -1, 0]
     fastgtd.save_task(chain, tmp_path / "chain.npz")
     assert fastgtd.make_task(tmp_path / "chain.npz").fingerprint == chain.fingerprint
+
+
+def test_a_new_discount_keeps_endings_that_have_discount_0():
+    lake = fastgtd.from_gymnasium("FrozenLake-v1", 0.9, "uniform", "uniform")
+    assert lake.replace(discount=0.99).fingerprint == fastgtd.from_gymnasium("FrozenLake-v1", 0.99).fingerprint
+    assert geometry(Task("myopic", [[[1]]], 1, 0).replace(discount=0.5)).true_values == 2
+
+
+def test_a_new_start_moves_restarts_and_no_other_transition():
+    cycle, paid = np.eye(3)[[1, 2, 0]][:, None], np.zeros((3, 1, 3))
+    paid[2, 0, 0] = 4
+    shorter = Task("t", cycle, paid, [[1], [1], [0]], start=[1, 0, 0]).replace(start=[0, 1, 0]).replace(discount=0.5)
+    assert geometry(shorter).distribution.tolist() == [0, 0.5, 0.5]
+    assert geometry(shorter).true_values.tolist() == [1, 2, 4]
+    assert (Task("t", cycle, paid, [[1], [1], [0]]).replace(start=[0, 1, 0]).transitions == cycle).all()
+
+
+@pytest.mark.parametrize(
+    ("moves", "behavior"), [([[1, 1], [0, 1], [2, 2]], [[0.5, 0.5], [0, 1], [1, 0]]), ([[1, 1], [2, 2], [1, 1]], None)]
+)
+def test_a_trap_that_hides_every_reward_is_refused(moves, behavior):
+    task = Task("trap", np.eye(3)[moves], [1, 0, 0], 0.9, behavior=behavior, start=[1, 0, 0])
+    with pytest.raises(fastgtd.InputError, match=r"trapped for good around state 1.*make every action lead back"):
+        runs(task, {"name": "td", "alpha": 0.1}, 10)
 
 
 def test_an_absorbing_state_with_a_reward_is_refused_unless_it_is_the_whole_task():

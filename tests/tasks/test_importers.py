@@ -116,3 +116,5 @@ def test_a_toolbox_policy_lists_actions_even_when_there_are_as_many_as_states():
     assert geometry(task).true_values.tolist() == [2, 3]
     with pytest.raises(InputError, match=r"\[actions, states, states\]"):
         fastgtd.from_toolbox(np.full((3, 2, 3), 1 / 3), 0, 0.9)
+    with pytest.raises(InputError, match=r"needs one number or \(3,\) or \(3, 2\)\.$"):
+        fastgtd.from_toolbox([WAIT, CUT], np.transpose(HARVEST), 0.9)
