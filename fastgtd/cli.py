@@ -143,6 +143,8 @@ def status(directory: Directory) -> None:
         say("The manifest was lost, so these are only the runs that the parts show. Run the sweep again to finish it.")
     else:
         say(f"{missing:,} of {table['runs'].sum():,} runs are missing." if missing else "The sweep is complete.")
+    for notice in table.attrs["notices"]:
+        say(notice)
 
 
 @app.command()

@@ -108,3 +108,5 @@ def print_summary(results: "Results") -> None:
     timings = results.arrow("timings")
     updates, seconds = (sum(timings[name].to_pylist()) for name in ("updates", "seconds"))
     say(f"{updates:,} updates at {shown(updates / seconds / 1e6)} million per second per worker.")
+    for notice in results.notices:
+        say(notice)

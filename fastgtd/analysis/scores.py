@@ -43,17 +43,22 @@ class Criterion:
         return "greedy value" if self.sign < 0 else f"{self.name.partition('_')[0]} {self.error.upper()}"
 
 
+def criteria_for(sweep: Sweep | None) -> list[str]:
+    """Those that its checkpoints allow."""
+    is_log = sweep is not None and sweep.checkpoint_spacing == "log"
+    return [name for name in CRITERIA if not (is_log and Criterion(name).is_late)]
+
+
 def criterion_named(name: str | Criterion, sweep: Sweep | None) -> Criterion:
     """A bare "mean", "final" or "late" is of the first error that the sweep measures."""
     if isinstance(name, Criterion):
         return name
     name = spelling(name, CRITERIA, "criterion")
-    criterion = Criterion(f"{name}_{(sweep.errors if sweep else schema.ERRORS)[0]}" if name in SPANS else name)
-    if criterion.is_late and sweep and sweep.checkpoint_spacing == "log":
+    if name not in criteria_for(sweep):
         raise InputError(
             'The last tenth of a run has hardly any log-spaced checkpoints. Use "final", or space them evenly.'
         )
-    return criterion
+    return Criterion(f"{name}_{(sweep.errors if sweep else schema.ERRORS)[0]}" if name in SPANS else name)
 
 
 def criterion_of(settings: Settings, name: str | Criterion) -> Criterion:

@@ -1,5 +1,6 @@
 """The settings of a sweep, and what each of their columns is for."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -21,6 +22,7 @@ from fastgtd.store.commands import load
 from fastgtd.store.identity import BUILT_IN
 from fastgtd.store.manifest import Manifest, Sweep
 from fastgtd.store.results import Results
+from fastgtd.sweep.axes import plain
 from fastgtd.tasks import TASKS
 from fastgtd.tasks.registry import COMMON_PARAMETERS, find_task
 from fastgtd.terminal import problem_columns, shown
@@ -145,13 +147,15 @@ class Settings:
             yield replace(self, table=rows, origin=self.origin or self)
 
     def where(self, wanted: Where) -> "Settings":
-        """Each value may be a list of alternatives, and None stands for a parameter that is absent."""
+        """Each value may be a list of alternatives, unless a setting has that very list. None stands for absent."""
         if not isinstance(wanted or {}, Mapping):
             raise InputError('`where` must be a dict, such as {"algorithm": "td"}.')
         settings = self
-        for key, value in (wanted or {}).items():
-            column = settings.table[self.column(key)]
-            matches = [_equal(column, each) for each in (value if isinstance(value, list) else [value])]
+        for key, given in (wanted or {}).items():
+            column, value = settings.table[self.column(key)], plain(given)
+            matches = [_equal(column, value)]
+            if isinstance(value, list) and not np.any(matches):
+                matches = [_equal(column, each) for each in value]
             if not np.any(matches):
                 choices = ", ".join(map(str, column.dropna().unique()[:12]))
                 raise InputError(f"No setting has {key} = {value!r}. Choose from: {choices or 'None'}.")
@@ -173,7 +177,15 @@ def _equal(column: pd.Series, value: Any) -> np.ndarray:
         return column.isna().to_numpy()
     if pd.api.types.is_float_dtype(column) and isinstance(value, int | float):
         return np.isclose(column, value, rtol=1e-9, atol=0)
-    return np.array([each == value for each in column], dtype=bool)
+    return column.isin([each for each in column.unique() if value in (plain(each), _unquoted(each))]).to_numpy()
+
+
+def _unquoted(cell: Any) -> Any:
+    """A column that mixes names with numbers or lists holds them all as text."""
+    try:
+        return json.loads(cell.lower()) if isinstance(cell, str) else None
+    except ValueError:
+        return None
 
 
 def _hashable(table: pd.DataFrame, names: list[str]) -> pd.DataFrame:

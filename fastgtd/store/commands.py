@@ -59,6 +59,7 @@ def status(directory: str | Path) -> "pd.DataFrame":
     table.insert(3, "done", table["runs"] - table["missing"])
     table["shards"] = [sorted(set(shards)) for shards in table["shards"]]
     table.attrs["is_plan_lost"] = REBUILT.items() <= manifest.provenance.items()
+    table.attrs["notices"] = store.notices(manifest)
     return table
 
 

@@ -112,6 +112,16 @@ class Store:
         holds = [current.holds(part.header.claims, part.header.drawn) for part in parts]
         return [p for p, keep in zip(parts, holds) if keep], [p for p, keep in zip(parts, holds) if not keep]
 
+    def notices(self, manifest: Manifest) -> list[str]:
+        """Whether a revision affects a row takes its task to tell, so until a run has looked, users are told that."""
+        old = [part.header.claims for part in self.split(manifest)[0] if part.header.format_version == 1]
+        is_unchecked = manifest.format_version == 1 or any(c.check not in manifest.current.fingerprints for c in old)
+        text = (
+            f"Some rows come from fastgtd 0.1.0 and may be wrong: run the sweep that made them into {self.directory} "
+            "again, which recomputes only those that later corrections may affect."
+        )
+        return [text] * is_unchecked
+
     def assembled(self, manifest: Manifest, parts: list[Part]) -> Assembly:
         """Any part that turns out to be damaged is left out, and from then on counts as missing."""
         order = manifest.covering(parts).order
@@ -145,9 +155,9 @@ class Store:
         manifest, files = self.manifest(), self.part_files()
         assembly = cache(lambda: self.assembled(manifest, self.split(manifest, files)[0]))
         if lazily:
-            return Results(lambda name: assembly().table(name), manifest, self.directory, computed)
+            return Results(lambda name: assembly().table(name), manifest, self.directory, computed, self.notices)
         if not computed and (saved := self._saved_tables(manifest, files)):
-            return Results(partial(_read_table, saved), manifest, self.directory, computed)
+            return Results(partial(_read_table, saved), manifest, self.directory, computed, self.notices)
         if not files and self._table_path("runs").exists() and not write:
             raise InputError(
                 f"A table in {self.directory} is damaged or missing, and no parts are there to rebuild it."
@@ -164,7 +174,7 @@ class Store:
             # These may have replaced a faster process's tables, which held more.
             if self.part_files() != files:
                 return self.results(computed, write)
-        return Results(assembly().table, manifest, self.directory, computed)
+        return Results(assembly().table, manifest, self.directory, computed, self.notices)
 
     def superseded(self) -> Results:
         manifest, files = self.manifest(), self.part_files()

@@ -85,6 +85,11 @@ class Claims(Record):
         """The subject whose fingerprint is `revised`."""
         return f"{self.rule.label} on {self.task.label} | {digest(self.task.subject, self.rule.subject)}"
 
+    @property
+    def check(self) -> str:
+        """The subject that is present once rows of format 1 have been found free of every revision."""
+        return f"{self.pair} | checked"
+
     @cached_property
     def fingerprints(self) -> dict[str, str]:
         named = {each.subject: each.fingerprint for each in (self.task, self.rule)}

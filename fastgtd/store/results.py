@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,10 +23,22 @@ class Results:
     """
 
     def __init__(
-        self, table: Callable[[str], pa.Table], manifest: Manifest, directory: Path | None, computed: int = 0
+        self,
+        table: Callable[[str], pa.Table],
+        manifest: Manifest,
+        directory: Path | None,
+        computed: int = 0,
+        notices: Callable[[Manifest], list[str]] | None = None,
     ) -> None:
         self.arrow, self.manifest, self.directory, self.computed = table, manifest, directory, computed
-        self.superseded_runs = 0
+        self.superseded_runs, self._notices = 0, notices
+
+    @cached_property
+    def notices(self) -> list[str]:
+        """What to know before trusting the tables: that some rows are from before corrections, and unchecked."""
+        # This spares most directories the reading of their parts.
+        is_old = any(each.startswith("fastgtd 0.1.") for each in self.arrow("timings")["versions"].to_pylist())
+        return self._notices(self.manifest) if self._notices and is_old else []
 
     @cached_property
     def runs(self) -> "pd.DataFrame":
@@ -58,11 +71,12 @@ class Results:
 
     def __repr__(self) -> str:
         title, table = self._overview()
-        return f"Results: {title}\n{table.to_string(max_rows=20, index=False, na_rep='')}"
+        return "\n".join([f"Results: {title}", table.to_string(max_rows=20, index=False, na_rep=""), *self.notices])
 
     def _repr_html_(self) -> str:
         title, table = self._overview()
         # The classes keep a notebook from reading $…$ in a name as mathematics.
         html = table.to_html(max_rows=20, index=False, na_rep="", classes=["tex2jax_ignore", "mathjax_ignore"])
         tables = ", ".join(f"<code>.{name}</code>" for name in schema.TABLES)
-        return f"<p><b>{title}</b>. See {tables}.</p>{html}"
+        notices = "".join(f"<p>{escape(each)}</p>" for each in self.notices)
+        return f"<p><b>{title}</b>. See {tables}.</p>{html}{notices}"

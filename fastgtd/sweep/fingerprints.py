@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
-from fastgtd.algorithms import Rule
+from fastgtd.algorithms import RULES, Rule
 from fastgtd.algorithms.parameters import Value
 from fastgtd.digests import digest
 from fastgtd.errors import InputError
@@ -100,7 +100,16 @@ class Examiner:
         for task in (header.claims.task for header in tasks):
             if task.label in edited:
                 current.fingerprints.setdefault(task.subject, GONE)
+        for claims in (header.claims for header in tasks if header.format_version == 1):
+            if self._can_judge(claims.rule) and current.holds(claims, {}):
+                current.fingerprints[claims.check] = "yes"
         return current
+
+    def _can_judge(self, stored: RuleRecord) -> bool:
+        """A built-in rule that no revision affects need not be in the sweep."""
+        rule = RULES.get(stored.fingerprint.removeprefix(BUILT_IN))
+        is_unrevised = rule is not None and rule_fingerprint(rule, None, stored.switches) == stored.fingerprint
+        return is_unrevised or stored.label in self._rules
 
     def _make_again(self, stored: TaskRecord) -> None:
         self._fingerprints[stored.subject] = GONE

@@ -149,3 +149,12 @@ def test_a_users_rule_is_never_run_or_taken_for_a_built_in(tmp_path):
 def test_greek_letters_become_commands_that_pdflatex_knows():
     table = markup.latex(pd.DataFrame({"name": ["TD(λ) Δβ₁"]}))
     assert r"TD($\lambda$) $\Delta$$\beta$$_1$" in table
+
+
+def test_log_spaced_checkpoints_before_and_after_tuning(tmp_path, no_figures):
+    sweep = small({"name": "td", "alpha": [0.001, 0.002]}, checkpoint_spacing="log")
+    assert "mean RMSVE" in text_of(fastgtd.report(fastgtd.run(sweep, tmp_path, workers=1)))
+    fastgtd.tune(sweep, tmp_path, workers=1, criterion="final")
+    assert "final RMSVE" in text_of(fastgtd.report(tmp_path))
+    with pytest.raises(InputError, match="log-spaced"):
+        fastgtd.report(tmp_path, criterion="late")

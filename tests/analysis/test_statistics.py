@@ -264,3 +264,16 @@ def test_rules_that_learn_different_values_do_not_compete(tmp_path):
     assert fastgtd.compare(results)[["a", "b", "learns"]].to_numpy().tolist() == [["td", "tdc", "state_values"]]
     assert len(fastgtd.tune(sweep, tmp_path)) == 4
     assert "On random_walk (optimal values)" in fastgtd.report(results).read_text("utf-8")
+
+
+@pytest.mark.parametrize("other", ["uniform", [0, 0, 0, 0, 1]], ids=["text", "lists"])
+def test_where_selects_a_value_that_is_a_list(other):
+    first, task = [1, 0, 0, 0, 0], {"name": "random_walk"}
+    sweep = {"steps": 100, "seeds": 2, "algorithm": {"name": "td", "alpha": 0.1}}
+    results = fastgtd.run(sweep | {"task": task | {"weighting": [other, first]}}, workers=1)
+    alone = fastgtd.best(fastgtd.run(sweep | {"task": task | {"weighting": first}}, workers=1))
+    for value in (first, [1.0, 0, 0, 0, 0], tuple(first), np.array(first), [first]):
+        assert fastgtd.best(results, where={"weighting": value})["config_id"].tolist() == alone["config_id"].tolist()
+    assert len(fastgtd.best(results, where={"weighting": [first, other]})) == 2
+    with pytest.raises(InputError, match="No setting has"):
+        fastgtd.best(results, where={"weighting": [0, 1, 0, 0, 0]})

@@ -6,8 +6,11 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from typer.testing import CliRunner
 
 import fastgtd
+from fastgtd.analysis.report import figures
+from fastgtd.cli import app
 from fastgtd.store import schema
 from fastgtd.store.files import Writer
 from tests.support import DATA, assert_same
@@ -83,6 +86,33 @@ def test_merging_retires_the_rows_that_a_fix_affects():
     before, merged = pd.read_parquet("results/runs.parquet"), fastgtd.merge("results", "merged").runs
     assert [(each["buffer"] == 5).sum() for each in (before, merged)] == [9, 0]
     assert (fastgtd.load("merged", superseded=True).runs["buffer"] == 5).sum() == 9
+
+
+def is_flagged(directory):
+    """Wherever results are shown."""
+    results, status = fastgtd.load(directory), CliRunner().invoke(app, ["status", str(directory)]).output
+    texts = status, repr(results), results._repr_html_(), fastgtd.report(directory).read_text(encoding="utf-8")
+    (answer,) = {"may be wrong" in text for text in texts}
+    return answer
+
+
+def test_users_are_told_of_old_rows_until_a_run_has_checked_them_all(monkeypatch):
+    monkeypatch.setattr(figures, "pictures", lambda _: [])
+    assert is_flagged("results")
+    assert "may be wrong" in CliRunner().invoke(app, ["run", "built_in_rules.toml", "--out", "results"]).output
+    assert is_flagged("results")
+    assert not fastgtd.run("others.toml", "results").notices
+    assert not is_flagged("results")
+    assert not fastgtd.merge("results", "checked").notices
+    assert fastgtd.merge(STORED, "unchecked").notices
+    assert is_flagged("unchecked")
+
+
+def test_a_built_in_rule_that_left_the_sweep_is_checked_with_its_task():
+    rest = Path("built_in_rules.toml").read_text().rpartition("[[algorithm]]")[0]
+    Path("fewer.toml").write_text(rest)
+    fastgtd.run("others.toml", "results")
+    assert not fastgtd.run("fewer.toml", "results").notices
 
 
 def test_it_merges_with_the_new_format():

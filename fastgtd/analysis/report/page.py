@@ -13,7 +13,7 @@ from fastgtd.analysis.report import figures, markup
 from fastgtd.analysis.report.findings import cautions, counted, findings
 from fastgtd.analysis.report.overview import Overview
 from fastgtd.analysis.report.tables import comparison_tables, main_table, prediction_tables
-from fastgtd.analysis.scores import CRITERIA, criterion_of
+from fastgtd.analysis.scores import criteria_for, criterion_of
 from fastgtd.analysis.settings import ResultsLike, Settings, settings_of
 from fastgtd.errors import InputError, optional_module, unknown
 from fastgtd.store.commands import load, status
@@ -34,7 +34,7 @@ def _default_criterion(settings: Settings) -> str:
 def _overview(results: Results, criterion: str | None) -> Overview:
     """Unless a criterion is given, one that `tune` has used here comes before the default."""
     settings = settings_of(results)
-    names = [criterion] if criterion else [_default_criterion(settings), *CRITERIA]
+    names = [criterion] if criterion else [_default_criterion(settings), *criteria_for(settings.sweep)]
     choices = [Overview(settings, criterion_of(settings, name), results.directory) for name in names]
     return next((each for each in choices if each.fresh_runs), choices[0])
 
@@ -110,7 +110,7 @@ def report(source: ResultsLike, out: str | Path | None = None, *, criterion: str
     content: dict[str, Any] = {
         "title": ", ".join(results.manifest.order.task),
         "findings": ["No run has finished yet."],
-        "cautions": _unfinished(results),
+        "cautions": [*results.notices, *_unfinished(results)],
         "tables": [],
         "details": [],
         "figures": [],
