@@ -15,7 +15,7 @@ from fastgtd.algorithms.step import Scalar
 from fastgtd.digests import digest
 from fastgtd.errors import InputError, respelled
 from fastgtd.ir.nodes import Node
-from fastgtd.learning.availability import require_heeding
+from fastgtd.learning.availability import generic, require_heeding
 from fastgtd.learning.learner import DIRECTIONS, Learner
 from fastgtd.learning.modifiers import MODIFIERS, OPTIONS, Traits
 from fastgtd.learning.program import Program
@@ -144,16 +144,25 @@ class Algorithm:
     def setting(self, given: Mapping[str, object]) -> Setting:
         return self.completed({key: self.checked(key, value) for key, value in self.named(given).items()})
 
-    def program(self, setting: Mapping[str, Value]) -> Program:
-        """The program that serves every setting with the same switches as this one."""
+    def program(self, setting: Mapping[str, Value], grid: Mapping[str, Any] | None = None) -> Program:
+        """The program that serves every setting with the same switches as this one. `grid` has their columns."""
         # A user's rule may read a global that has changed since it was last traced.
         make = _program if self.rule.is_builtin else _program.__wrapped__
         program = make(self, tuple(switches_of(setting).items()), tuple(setting))
         if program.buffer and program.depth and program.is_immediate:
             raise InputError(f"{self.rule.name}: a trace needs transitions in order. Remove buffer, or set lam = 0.")
         if self.masks and not self.rule.is_builtin and self.rule.learns != "state_values":
-            require_heeding(self.rule, as_numpy(setting), self.task_model, self.n_features, self.n_actions)
+            for each in self._representatives(setting, grid or setting):
+                require_heeding(self.rule, as_numpy(each), self.task_model, self.n_features, self.n_actions)
         return program
+
+    def _representatives(self, setting: Mapping[str, Value], grid: Mapping[str, Any]) -> list[Setting]:
+        """Both ends of the grid, whatever its order, and generic values, since either end may hide a term."""
+        switches = switches_of(setting)
+        names = [name for name in setting if name not in switches]
+        low, high = ({name: float(end(grid[name])) for name in names} for end in (np.min, np.max))
+        usual = {name: generic(self.parameters[name]) for name in names}
+        return [{**switches, **each} for each in (usual, low, *[high] * (high != low))]
 
     def successors(self, setting: Mapping[str, Value], names: Iterable[str]) -> dict[str, Node]:
         """What one step makes of variables that the program leaves out."""

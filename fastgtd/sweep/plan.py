@@ -115,7 +115,7 @@ def _variants(entry: AlgorithmEntry, algorithm: Algorithm) -> Iterator[Variant]:
         setting, everything = algorithm.completed(first), algorithm.completed(first | mesh)
         fixed = switches_of(setting)
         columns = {key: np.broadcast_to(everything[key], size) for key in setting if key not in fixed}
-        program = algorithm.program(setting)
+        program = algorithm.program(setting, columns)
         for is_expected in entry.axes["expected"]:
             try:
                 expected = expected_program(program, setting) if is_expected else None

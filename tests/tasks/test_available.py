@@ -82,6 +82,90 @@ def test_a_users_maximum_is_right_and_a_sum_that_ignores_the_mask_is_refused():
         runs(twins()[1], {"name": soft_q, "alpha": 0.1, "heeds": False})
 
 
+def plan(target, **grid):
+    """Of a rule that bootstraps from `target(step, q, mask, c)`."""
+
+    @fastgtd.rule(learns="optimal_values")
+    def mine(step, state, c=1.0):
+        q, mask = np.array(step.values(state.w, step.next_actions)), np.array(step.next_available)
+        return (step.reward + step.gamma * target(step, q, mask, c) - step.value(state.w)) * step.x
+
+    algorithm = {"name": mine, "alpha": 0.1} | grid
+    return fastgtd.dry_run({"steps": 10, "seeds": 1, "task": twins()[1], "algorithm": algorithm})
+
+
+def softmax(step, q, mask, c):
+    odds = np.exp((q - q.max()) / c)
+    return odds @ q / odds.sum()
+
+
+def noisy(step, q):
+    return np.array([each + step.random.normal() for each in q])
+
+
+def best(q, mask):
+    return np.argmax(np.where(mask, q, -np.inf))
+
+
+def sampled(step, q, mask, c):
+    edges = np.array([mask[: action + 1].sum() for action in range(len(q))])
+    return q[np.argmax(edges > step.random.uniform(0, mask.sum()))]
+
+
+WRONG = {
+    "first argmax": lambda s, q, mask, c: (q * mask)[np.argmax(q)],
+    "last argmax": lambda s, q, mask, c: (q * mask)[::-1][np.argmax(q[::-1])],
+    "late": lambda s, q, mask, c: q.mean() if s.t > 1_000_000 else q.max(),
+    "for a while": lambda s, q, mask, c: q.mean() if 200 < s.t < 900 else q.max(),
+    "dividing by the time": lambda s, q, mask, c: q.mean() * (1 / s.t),
+    "a draw for each action": lambda s, q, mask, c: q[np.argmax(noisy(s, q))] * s.random.uniform(),
+    "one draw for all": lambda s, q, mask, c: q[np.argmax(q + s.random.normal(size=len(q)))],
+}
+RIGHT = {
+    "value at argmax": lambda s, q, mask, c: q[np.argmax(q)],
+    "masked argmax": lambda s, q, mask, c: (q * mask)[best(q, s.next_available)],
+    "annealed": lambda s, q, mask, c: q.max() * (1 - 1 / 1.1**s.t),
+    "a draw for each action": lambda s, q, mask, c: q[best(noisy(s, q), mask)] * s.random.uniform(),
+    "one draw for all": lambda s, q, mask, c: q[best(q + s.random.normal(size=len(q)), mask)],
+    "two draws for each": lambda s, q, mask, c: q[best(q + s.random.normal(size=(2, len(q))).sum(0), mask)],
+    "sampled": sampled,
+}
+
+
+@pytest.mark.parametrize("name", WRONG)
+def test_a_rule_that_sees_such_an_action_is_refused(name):
+    with pytest.raises(fastgtd.InputError, match=r"argmax.*np\.where"):
+        plan(WRONG[name])
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_a_rule_that_does_not_is_accepted(name):
+    plan(RIGHT[name], c=[0.5, 2])
+
+
+@pytest.mark.parametrize(
+    ("target", "grid"),
+    [
+        (softmax, {"c": [1e-9, 1, 2e-9]}),
+        (softmax, {"alpha": [0, 0.1]}),
+        (lambda s, q, mask, c: c * (1 - c) * q.mean(), {"c": [1, 0.5, 1e-20]}),
+        (lambda s, q, mask, c: q.mean() if c > 5 else q.max(), {"c": [1, 10, 2]}),
+    ],
+)
+def test_no_setting_hides_the_others(target, grid):
+    with pytest.raises(fastgtd.InputError, match="not available"):
+        plan(target, **grid)
+
+
+@pytest.mark.parametrize("masked_seed", [0, 1])
+def test_a_mask_for_only_some_seeds_is_refused(masked_seed):
+    def family(seed):
+        return Task("t", *ONE_STATE, available=[[1, 0]] if seed == masked_seed else None)
+
+    with pytest.raises(fastgtd.InputError, match="only one has `available`"):
+        runs(family, {"name": "q_learning", "alpha": 0.1})
+
+
 def test_the_theory_and_a_file_know_the_mask(tmp_path):
     narrow, wide = twins()
     fastgtd.save_task(wide, tmp_path / "wide.npz")
