@@ -26,10 +26,10 @@ RECORDED_BYTES = 16_000_000
 @cache
 def _error_kernel() -> tuple[NativeKernel, int]:
     """And its lanes. Its sums fill three quarters of the registers."""
-    lanes, height = (32, 6) if register_lanes() == 8 else (8, 6)
+    lanes = 32 if register_lanes() == 8 else 8
 
     def write(arrays: Sequence[Memory], number: Value) -> None:
-        batches.write_errors(Batch(*arrays), number, lanes, height)
+        batches.write_errors(Batch(*arrays), number, lanes)
 
     return NativeKernel("errors of a batch", write, batches.ELEMENTS), lanes
 

@@ -13,10 +13,10 @@ import numpy as np
 from scipy import sparse
 
 from fastgtd.codegen.packing import Pack, padded, rounded_up
-from fastgtd.ir.assembler import FLOAT, INT, Cells, Index, Memory, Value, Variable
+from fastgtd.ir.assembler import FLOAT, INT, Cells, Memory, Value, Variable
 from fastgtd.theory.geometry import Geometry, rank_tolerance
 
-MOST_HEIGHT = 6
+HEIGHT = 6
 # The work array starts with w and 1. Each row of a sparse matrix over it appends a number.
 TABLES = Pack(
     sizes="i8",  # the weights, the rows, the errors, and the last rows that the factor acts on
@@ -30,7 +30,7 @@ TABLES = Pack(
 
 class Batch(NamedTuple):
     tables: Memory
-    factor: Memory  # lower triangular, row by row
+    factor: Memory  # lower triangular, in panels of HEIGHT rows, each column by column up to its diagonal
     offsets: Memory  # of each vector in `weights`
     weights: Memory
     errors: Memory
@@ -63,13 +63,22 @@ def _whitening(space: Geometry) -> tuple[sparse.csr_array, np.ndarray]:
         return sparse.csr_array((1 / lengths[features], (np.arange(len(features)), features)), (n_rows, len(lengths)))
 
     choice = at_unit_length(coupled, len(coupled))
-    upper, rank = (choice @ gram @ choice.T).toarray(order="F"), 0
+    lower, rank = (choice @ gram @ choice.T).toarray(order="F"), 0
     if len(coupled):
-        upper, order, rank, _ = lapack.dpstrf(upper, tol=rank_tolerance(len(lengths)), overwrite_a=True)
+        lower, order, rank, _ = lapack.dpstrf(lower, tol=rank_tolerance(len(lengths)), lower=1, overwrite_a=True)
         coupled = coupled[order[:rank] - 1]
-    factor = np.eye(rounded_up(rank, MOST_HEIGHT))
-    factor[:rank, :rank] = upper.T[:rank, :rank]
-    return at_unit_length(np.concatenate([alone, coupled]), len(alone) + len(factor)) @ weighted, factor
+    kept = at_unit_length(np.concatenate([alone, coupled]), len(alone) + rounded_up(rank, HEIGHT))
+    return kept @ weighted, lower[:rank, :rank]
+
+
+def _panels(lower: np.ndarray) -> np.ndarray:
+    """With rows of the identity to fill the last one."""
+    panels = [lower[top : top + HEIGHT, : top + HEIGHT] for top in range(0, len(lower), HEIGHT)]
+    if missing := -len(lower) % HEIGHT:
+        last = np.eye(HEIGHT, len(lower) + missing, len(lower) + missing - HEIGHT)
+        last[:-missing, :-missing] = panels.pop()
+        panels.append(last)
+    return np.concatenate([[], *(each.ravel(order="F") for each in panels)])
 
 
 def error_tables(space: Geometry, errors: Sequence[str]) -> ErrorTables:
@@ -102,7 +111,7 @@ def error_tables(space: Geometry, errors: Sequence[str]) -> ErrorTables:
     counts = list(map(len, terms))
     words = TABLES.write(
         {
-            "sizes": [size, ends[-1] - ends[0], len(errors), len(factor)],
+            "sizes": [size, ends[-1] - ends[0], len(errors), rounded_up(len(factor), HEIGHT)],
             "row_starts": np.cumsum(np.concatenate([[0], *(np.diff(each.indptr) for each in stages)])),
             "columns": np.concatenate([each.indices for each in stages]),
             "values": np.concatenate([each.data for each in stages]),
@@ -110,11 +119,11 @@ def error_tables(space: Geometry, errors: Sequence[str]) -> ErrorTables:
             "terms": np.concatenate(terms),
         }
     )
-    return ErrorTables(words, factor.ravel(), ends[-1])
+    return ErrorTables(words, _panels(factor), ends[-1])
 
 
-def write_errors(batch: Batch, number: Value, lanes: int, height: int) -> None:
-    """For the `number`-th `lanes` vectors. `height` divides MOST_HEIGHT, and neither changes the order of any sum."""
+def write_errors(batch: Batch, number: Value, lanes: int) -> None:
+    """For the `number`-th `lanes` vectors. `lanes` changes the order of no sum."""
     code, tables, work = number.code, TABLES.read(batch.tables), Cells(batch.work, lanes)
     size, n_rows, n_errors, n_factored = (tables["sizes"][index] for index in range(4))
     vectors = [batch.weights.at(batch.offsets[number * lanes + lane]) for lane in range(lanes)]
@@ -127,7 +136,7 @@ def write_errors(batch: Batch, number: Value, lanes: int, height: int) -> None:
         for entry in code.loop(tables["row_starts"][row + 1], start=tables["row_starts"][row]):
             total.set(tables["values"][entry].fma(work[tables["columns"][entry]], total.get()))
         work[size + 1 + row] = total.get()
-    _solve(batch.factor, work.at(size + 1 + n_rows - n_factored), n_factored, height)
+    _solve(batch.factor, work.at(size + 1 + n_rows - n_factored), n_factored)
 
     for error in code.loop(n_errors):
         start, count, first = (tables["spans"][error * 3 + column] for column in range(3))
@@ -139,18 +148,19 @@ def write_errors(batch: Batch, number: Value, lanes: int, height: int) -> None:
         Cells(batch.errors, lanes)[number * n_errors + error] = squares.get().sqrt()
 
 
-def _solve(factor: Memory, x: Cells, size: Value, height: int) -> None:
-    """x ← L⁻¹x, for `height` rows at a time."""
+def _solve(factor: Memory, x: Cells, size: Value) -> None:
+    """x ← L⁻¹x, a panel at a time."""
     code = factor.code
-    for panel in code.loop(size // height):
-        top: Index = panel * height
-        rows = [factor.at((top + row) * size) for row in range(height)]
-        totals = [Variable(code, -x[top + row], x.lanes) for row in range(height)]
+    for number in code.loop(size // HEIGHT):
+        top = number * HEIGHT
+        panel = factor.at(top * (top + HEIGHT) // 2)
+        totals = [Variable(code, -x[top + row], x.lanes) for row in range(HEIGHT)]
         for column in code.loop(top):
             known = x[column]
-            for row, total in zip(rows, totals):
-                total.set(row[column].fma(known, total.get()))
-        for index in range(height):
-            x[top + index] = known = totals[index].get() * (-1 / rows[index][top + index])
-            for row, total in zip(rows[index + 1 :], totals[index + 1 :]):
-                total.set(row[top + index].fma(known, total.get()))
+            for row, total in enumerate(totals):
+                total.set(panel[column * HEIGHT + row].fma(known, total.get()))
+        for index in range(HEIGHT):
+            below = panel.at((top + index) * HEIGHT)
+            x[top + index] = known = totals[index].get() * (-1 / below[index])
+            for row in range(index + 1, HEIGHT):
+                totals[row].set(below[row].fma(known, totals[row].get()))
