@@ -123,7 +123,7 @@ class FiniteSource:
         tasks, profile = [seen_by(task, self.learns) for task in self.tasks], self.profile
         rows, by_action = self._stacked_rows(tasks), self.learns != "state_values"
         distinct = list(dict.fromkeys(task.dynamics for task in tasks))
-        for each in distinct if self.learns == "optimal_values" else ():
+        for each in distinct if program.needs_every_action else ():
             each.require_coverage_for_control()
         chain = chain_of(side_by_side(distinct), by_action, is_chosen=program.behavior is not None)
         shape = SourceShape(

@@ -54,6 +54,11 @@ class Program:
     def reads(self, kind: type[Kind]) -> list[Kind]:
         return [each.value for each in self.nodes if isinstance(each.value, kind)]
 
+    @property
+    def needs_every_action(self) -> bool:
+        """Control bootstraps from the best action, which only a behavior of its own is sure to take."""
+        return self.learns == "optimal_values" and not self.behavior
+
     @cached_property
     def size(self) -> int:
         """How many weights there are."""

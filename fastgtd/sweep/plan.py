@@ -147,7 +147,7 @@ def _check_fit(case: TaskCase, name: str, variant: Variant, errors: tuple[str, .
         )
     if errors != ("rmsve",) and task.n_features > MOST_DENSE_FEATURES:
         raise InputError(f'The Bellman errors are limited to {MOST_DENSE_FEATURES:,} features. Set errors = ["rmsve"].')
-    if program.learns == "optimal_values":
+    if program.needs_every_action:
         task.dynamics.require_coverage_for_control()
     if variant.expected:
         try:

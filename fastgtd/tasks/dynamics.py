@@ -137,7 +137,8 @@ class Dynamics:
             state, action = np.argwhere(uncovered)[0]
             raise InputError(
                 f"In state {state} the behavior never takes action {action}, so control would bootstrap from a value "
-                "that is never learned. Give the behavior some probability there, or rule it out with `available`."
+                "that is never learned. Give the behavior some probability there, rule it out with `available`, or "
+                "set `exploration`."
             )
 
     def require_lasting_rewards(self) -> None:

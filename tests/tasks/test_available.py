@@ -23,6 +23,12 @@ def test_control_never_bootstraps_from_an_action_that_is_never_taken():
         assert (row["weights"][0], row["greedy_value"], row["optimal_value"]) == pytest.approx((-10, -10, -10))
 
 
+def test_a_rule_that_explores_needs_no_behavior_to_cover_it():
+    algorithm = {"name": "q_learning", "alpha": 0.1, "exploration": 0.5}
+    row = runs(Task("t", *ONE_STATE, behavior=[1, 0]), algorithm, 10_000, 1, keep="weights").iloc[0]
+    assert_allclose(row["weights"], [-10, -109])
+
+
 def twins():
     """A task with two actions, and the same with a third, tempting one that is nowhere available."""
     random = np.random.default_rng(0)
