@@ -112,7 +112,9 @@ def _learning(sweep, baselines=(), is_quick=False, cores=1):
 def _rules():
     for name, rule in RULES.items():
         for label, shape in SHAPES.items():
-            if (rule.learns == "optimal_values" and label == "rooms") or (rule.matrices and label == "sparse_2000"):
+            # Control needs one reward, and a behavior that takes every action.
+            cannot_control = rule.learns == "optimal_values" and shape.task["name"] in ("rooms", "collision")
+            if cannot_control or (rule.matrices and label == "sparse_2000"):
                 continue
             if name == "tdc":
                 yield (f"{label}/tdc", _learning(sweep_of(name, shape, shape.steps), ("numba", "jax", "numpy"), True))
