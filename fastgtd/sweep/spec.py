@@ -144,7 +144,8 @@ def _validated(content: Mapping[str, Any]) -> Spec:
             raise InputError("The sweep takes one number of `steps`. For several, put the list under a task.") from None
         shown = repr(content[str(key)])
         raise InputError(
-            f"{key} = {shown if len(shown) < 60 else '…'}: {reason[0].lower()}{reason[1:].rstrip('.')}."
+            f"{key} = {shown if len(shown) < 60 else '…'}: {reason[0].lower()}{reason[1:]}"
+            + "." * (reason[-1] not in ".?")
         ) from None
 
 
