@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import takewhile
 from traceback import walk_stack
+from typing import Any
 
 import numpy as np
 
@@ -57,11 +58,16 @@ class _Invented:
     mask: tuple[bool, ...]
     numbers: Mapping[Place, np.ndarray]  # for the rule's draws; any others are all equal within a step
     asked: Counter[Place]  # how many it has drawn
+    is_mirrored: bool = False  # in the next state, `mask` runs backward
+    repeated: int = 0  # which of the available actions the others repeat
     truncates: bool = False
 
     @property
     def n_actions(self) -> int:
         return len(self.mask)
+
+    def _mask(self, side: Side) -> tuple[bool, ...]:
+        return self.mask[::-1] if self.is_mirrored and side == "next" else self.mask
 
     def _taken(self, lag: Lag) -> int:
         return np.flatnonzero(self.mask)[int(_fraction(self.time, "action", lag) * sum(self.mask))]
@@ -70,15 +76,15 @@ class _Invented:
         return np.float64(self._taken(lag) if name == "action" else (1 + _fraction(self.time, name, lag)) / 2)
 
     def features(self, side: Side, lag: Lag, action: int) -> np.ndarray:
-        action = self._taken(lag) if side == "x" else action
-        rank = sum(self.mask[:action]) if self.mask[action] else 0
+        mask, action = self._mask(side), self._taken(lag) if side == "x" else action
+        rank = sum(mask[:action]) if mask[action] else self.repeated
         return _generator(self.time, side == "next", lag, rank).normal(size=self.n_features) / np.sqrt(self.n_features)
 
     def next_target(self, lag: Lag, action: int) -> float:
-        return self.mask[action] / sum(self.mask)
+        return self._mask("next")[action] / sum(self.mask)
 
     def available(self, side: Side, lag: Lag, action: int) -> np.float64:
-        return np.float64(self.mask[action])
+        return np.float64(self._mask(side)[action])
 
     def uniform(self, draw: int, count: int) -> np.ndarray:
         callers = takewhile(lambda each: each[0].f_globals is not globals(), walk_stack(sys._getframe(1)))
@@ -98,7 +104,9 @@ class _Run:
         return np.allclose(self.changes, other.changes, rtol=1e-5, atol=1e-10, equal_nan=True)
 
 
-def _run(learner: Learner, n_features: int, mask: tuple[bool, ...], numbers: Mapping[Place, np.ndarray]) -> _Run:
+def _run(
+    learner: Learner, n_features: int, mask: tuple[bool, ...], numbers: Mapping[Place, np.ndarray], **variant: Any
+) -> _Run:
     size = n_weights(learner.setup.model, n_features)
     weights = _generator("w").normal(size=size)
     state = {name: each.initial(learner.values, weights, size) for name, each in learner.variables.items()}
@@ -107,7 +115,9 @@ def _run(learner: Learner, n_features: int, mask: tuple[bool, ...], numbers: Map
         # Python's own numbers raise on 1 / step.t or 1.1 ** step.t, where a kernel goes on.
         with suppress(ArithmeticError):
             # Each step starts from the same weights, so that no overflow hides the steps after it.
-            state, _ = learner.update(_Invented(time, n_features, mask, numbers, run.asked), state | {"w": weights})
+            state, _ = learner.update(
+                _Invented(time, n_features, mask, numbers, run.asked, **variant), state | {"w": weights}
+            )
             change[:] = state["w"] - weights
     return run
 
@@ -119,6 +129,8 @@ def _masks(n_available: int, n_actions: int) -> Iterator[tuple[bool, ...]]:
 
 
 def _heeds(learner: Learner, n_features: int, mask: tuple[bool, ...], without: _Run) -> bool:
+    if not _run(learner, n_features, mask, {}, is_mirrored=True).agrees(without):
+        return False
     # Equal draws need no matching up, however many more the rule makes for the extra actions.
     run = _run(learner, n_features, mask, {})
     if not run.asked or not run.agrees(without):
@@ -135,16 +147,25 @@ def _heeds(learner: Learner, n_features: int, mask: tuple[bool, ...], without: _
     return first.agrees(second) or (first.asked, second.asked) != (run.asked, without.asked)
 
 
+def _verdicts(learner: Learner, n_features: int, n_available: int, n_actions: int) -> Iterator[bool]:
+    """Whether the rule passes, for each mask."""
+    masks = _masks(n_available, n_actions)
+    try:
+        without = _run(learner, n_features, (True,) * n_available, {})
+    except (IndexError, ValueError):
+        # It is written for the task's own number of actions, and still must not care which one is repeated.
+        with suppress(IndexError, ValueError):
+            for mask in masks if n_available > 1 else ():
+                yield _run(learner, n_features, mask, {}).agrees(_run(learner, n_features, mask, {}, repeated=1))
+        return
+    yield from (_heeds(learner, n_features, mask, without) for mask in masks)
+
+
 def require_heeding(rule: Rule, values: Mapping[str, Scalar], model: Model, n_features: int, n_actions: int) -> None:
     learner = Learner(rule, {**values, "steps": np.float64(TIMES[-1])}, model)
     with np.errstate(all="ignore"):
         for count in range(1, min(n_actions, 3)):
-            try:
-                without = _run(learner, n_features, (True,) * count, {})
-            except (IndexError, ValueError):
-                # It is written for the task's own number of actions.
-                continue
-            if not all(_heeds(learner, n_features, mask, without) for mask in _masks(count, n_actions)):
+            if not all(_verdicts(learner, n_features, count, n_actions)):
                 raise InputError(
                     f"The rule {rule.name} counts or chooses actions that are not available. Where it sums over "
                     "actions or shares ties, multiply each action's weight by its entry of step.available or "

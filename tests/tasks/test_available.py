@@ -119,6 +119,8 @@ def sampled(step, q, mask, c):
 
 
 WRONG = {
+    "a mean of exactly three": lambda s, q, mask, c: q @ np.full(3, 1 / 3),
+    "the other state's mask": lambda s, q, mask, c: q @ np.array(s.available) / mask.sum(),
     "first argmax": lambda s, q, mask, c: (q * mask)[np.argmax(q)],
     "last argmax": lambda s, q, mask, c: (q * mask)[::-1][np.argmax(q[::-1])],
     "late": lambda s, q, mask, c: q.mean() if s.t > 1_000_000 else q.max(),
@@ -128,6 +130,7 @@ WRONG = {
     "one draw for all": lambda s, q, mask, c: q[np.argmax(q + s.random.normal(size=len(q)))],
 }
 RIGHT = {
+    "a masked mean of exactly three": lambda s, q, mask, c: (q * mask) @ np.ones(3) / mask.sum(),
     "value at argmax": lambda s, q, mask, c: q[np.argmax(q)],
     "masked argmax": lambda s, q, mask, c: (q * mask)[best(q, s.next_available)],
     "annealed": lambda s, q, mask, c: q.max() * (1 - 1 / 1.1**s.t),
