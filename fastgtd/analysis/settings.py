@@ -19,9 +19,9 @@ from fastgtd.learning.modifiers import OPTIONS
 from fastgtd.store import schema
 from fastgtd.store.assembly import wilson
 from fastgtd.store.commands import load
-from fastgtd.store.identity import BUILT_IN
 from fastgtd.store.manifest import Manifest, Sweep
 from fastgtd.store.results import Results
+from fastgtd.store.revisions import built_in_rule
 from fastgtd.sweep.axes import plain
 from fastgtd.tasks import TASKS
 from fastgtd.tasks.registry import COMMON_PARAMETERS, find_task
@@ -210,8 +210,8 @@ def _built_in_rules(manifest: Manifest) -> Iterator[tuple[str, str]]:
             yield entry.get("label") or name, name
     # A directory also knows those of its earlier sweeps.
     for subject, fingerprint in manifest.current.fingerprints.items():
-        if (name := fingerprint.removeprefix(BUILT_IN).partition(";")[0]) in RULES:
-            yield subject.removeprefix("algorithm ").rpartition(" | {")[0], name
+        if rule := built_in_rule(fingerprint):
+            yield subject.removeprefix("algorithm ").rpartition(" | {")[0], rule.name
 
 
 def _declared(manifest: Manifest) -> dict[str, dict[str, Parameter]]:

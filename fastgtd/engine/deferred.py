@@ -1,23 +1,19 @@
 """A simulation whose kernel records weights, and whose errors are worked out between launches."""
 
-import time
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
 from fastgtd.codegen.packing import aligned, rounded_up
-from fastgtd.codegen.plan import KernelPlan
 from fastgtd.codegen.protocols import NEVER
-from fastgtd.devices import Device
+from fastgtd.devices.base import Buffer, Kernel
 from fastgtd.devices.native import NativeKernel, register_lanes
 from fastgtd.engine.simulation import Simulation
-from fastgtd.engine.start import RunState
 from fastgtd.evaluation import batches
 from fastgtd.evaluation.batches import Batch, ErrorTables
 from fastgtd.evaluation.errors import LATEST, SUM
-from fastgtd.evaluation.exact import EvaluationTables
-from fastgtd.evaluation.schedule import Schedule, events
+from fastgtd.evaluation.schedule import events
 from fastgtd.ir.assembler import Memory, Value
 
 RECORDED_BYTES = 16_000_000
@@ -44,24 +40,22 @@ def errors_of(tables: ErrorTables, weights: np.ndarray, offsets: np.ndarray, n_e
 
 
 class DeferredSimulation(Simulation):
-    def __init__(
-        self,
-        plan: KernelPlan,
-        device: Device,
-        schedule: Schedule,
-        source: np.ndarray,
-        truth: EvaluationTables,
-        state: RunState,
-    ) -> None:
-        super().__init__(plan, device, schedule, source, truth, state)
-        started = time.perf_counter()
+    def _compiled(self, source_words: int) -> Kernel:
         _error_kernel()
-        self.compile_seconds += time.perf_counter() - started
-        self._tables = truth.deferred
-        numbers = self.diverged_at.size * plan.sampler.shape.policies * plan.program.size
-        # The first launch records step 0, and must get past it.
-        self._room = max(RECORDED_BYTES // (8 * numbers), 2)
-        self._records = device.empty(numbers * self._room)
+        return super()._compiled(source_words)
+
+    @property
+    def _numbers_per_event(self) -> int:
+        return self.diverged_at.size * self.plan.sampler.shape.policies * self.plan.program.size
+
+    @property
+    def _room(self) -> int:
+        """For events. The first launch records step 0, and must get past it."""
+        return max(RECORDED_BYTES // (8 * self._numbers_per_event), 2)
+
+    @cached_property
+    def _records(self) -> Buffer:
+        return self.device.empty(self._numbers_per_event * self._room)
 
     def _launch(self, stop: int) -> None:
         schedule, were_alive = self.schedule, self.diverged_at == NEVER
@@ -94,9 +88,9 @@ class DeferredSimulation(Simulation):
         """As [run, event, error], and infinite where the run had stopped."""
         n_errors, policies = len(self.plan.monitor.errors), self.plan.sampler.shape.policies
         records, errors = self.device.download(self._records), np.full((*is_recorded.shape, n_errors), np.inf)
-        for number, of_task in enumerate(self._tables):
-            # With several tasks, each seed has its own.
-            stride = len(self._tables)
+        # With several tasks, each seed has its own.
+        stride = len(self._truth.deferred)
+        for number, of_task in enumerate(self._truth.deferred):
             run, event = np.nonzero(is_recorded[number::stride])
             run = run * stride + number
             first = (run * self._room + event) * policies

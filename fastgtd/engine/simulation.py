@@ -13,7 +13,7 @@ from fastgtd.codegen.packing import aligned, rounded_up
 from fastgtd.codegen.plan import KernelPlan
 from fastgtd.codegen.protocols import NEVER
 from fastgtd.devices import Device
-from fastgtd.devices.base import Buffer
+from fastgtd.devices.base import Buffer, Kernel
 from fastgtd.engine.start import RunState
 from fastgtd.evaluation.exact import EvaluationTables
 from fastgtd.evaluation.schedule import Schedule, events
@@ -46,10 +46,10 @@ class Simulation:
         self.plan, self.device, self.schedule, self.now = plan, device, schedule, 0
         self.n_settings, self.n_seeds = state.words.shape[:2]
         self.diverged_at = np.full(self.n_settings * self.n_seeds, NEVER)
-        self._capacity = device.capacity(plan)
+        self._capacity, self._truth = device.capacity(plan), truth
 
         started = time.perf_counter()
-        self._kernel = device.compile(plan, len(source))
+        self._kernel = self._compiled(len(source))
         self.compile_seconds = time.perf_counter() - started
         self._arrays = Arrays(
             device.upload(source),
@@ -65,6 +65,9 @@ class Simulation:
         self._state: RunState | None = state
         self._blocks: dict[str, np.ndarray] = {}
         self._n_arranged = -1
+
+    def _compiled(self, source_words: int) -> Kernel:
+        return self.device.compile(self.plan, source_words)
 
     def _scratch(self) -> np.ndarray:
         plan, (starts, constant_words) = self.plan, self.plan.constants

@@ -14,7 +14,7 @@ from scipy import sparse
 
 from fastgtd.codegen.packing import Pack, padded, rounded_up
 from fastgtd.ir.assembler import FLOAT, INT, Cells, Memory, Value, Variable
-from fastgtd.theory.geometry import Geometry, rank_tolerance
+from fastgtd.theory.geometry import Geometry, pivoted_cholesky
 
 HEIGHT = 6
 # The work array starts with w and 1. Each row of a sparse matrix over it appends a number.
@@ -49,8 +49,6 @@ class ErrorTables:
 
 def _whitening(space: Geometry) -> tuple[sparse.csr_array, np.ndarray]:
     """The G and the L for which RMSPBE is the length of Gδ, once L⁻¹ has been applied to its last elements."""
-    from scipy.linalg import lapack
-
     weighted = sparse.csr_array(space.weighted_features)
     gram = weighted @ space.features
     lengths = np.sqrt(gram.diagonal())
@@ -63,12 +61,9 @@ def _whitening(space: Geometry) -> tuple[sparse.csr_array, np.ndarray]:
         return sparse.csr_array((1 / lengths[features], (np.arange(len(features)), features)), (n_rows, len(lengths)))
 
     choice = at_unit_length(coupled, len(coupled))
-    lower, rank = (choice @ gram @ choice.T).toarray(order="F"), 0
-    if len(coupled):
-        lower, order, rank, _ = lapack.dpstrf(lower, tol=rank_tolerance(len(lengths)), lower=1, overwrite_a=True)
-        coupled = coupled[order[:rank] - 1]
-    kept = at_unit_length(np.concatenate([alone, coupled]), len(alone) + rounded_up(rank, HEIGHT))
-    return kept @ weighted, lower[:rank, :rank]
+    independent, lower = pivoted_cholesky((choice @ gram @ choice.T).toarray(order="F"), len(lengths))
+    kept = np.concatenate([alone, coupled[independent]])
+    return at_unit_length(kept, len(alone) + rounded_up(len(lower), HEIGHT)) @ weighted, lower
 
 
 def _panels(lower: np.ndarray) -> np.ndarray:

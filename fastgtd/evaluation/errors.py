@@ -11,7 +11,6 @@ from fastgtd.codegen.layout import Layout
 from fastgtd.codegen.packing import LINE, rounded_up
 from fastgtd.evaluation.probes import estimates
 from fastgtd.ir.assembler import Index, Value, Variable
-from fastgtd.ir.regroup import summed
 
 # Each of these statistics has a slot for every error. The last is kept by each of several policies.
 LATEST, SUM, OF_POLICY = "latest_errors", "summed_errors", "policy_errors"
@@ -64,7 +63,7 @@ def record_weights(block: Block, place: Value) -> None:
     """Copies each run's reported weights to the curves, as [run, place, policy, weight]."""
     code, plan, program = block.code, block.plan, block.plan.program
     policies, lanes, rest = plan.sampler.shape.policies, block.layout.lanes, program.size % LINE
-    weights = summed(program.true_terms(program.leaves[program.reported][0]))
+    weights = program.reported_weights
     for index in block.chunks():
         # Spare lanes repeat the last run.
         runs = [block.runs[code.least(index * lanes + lane, block.size - 1)] for lane in range(lanes)]
@@ -161,7 +160,7 @@ def _panel_times_weights(block: Block, chunk: Chunk, starts: list[Value], top: I
         return min(height, column - top + 1)
 
     totals = [Variable(code, entries(size, row), width * chunk.lanes) for row in range(0, filled(size), width)]
-    weights = summed(program.true_terms(program.leaves[program.reported][0]))
+    weights = program.reported_weights
     chunk.prepare([weights])
     for column in code.loop(size, start=top, unroll=0 if plan.wide else size):
         (w,) = chunk.elements([weights], Span(column), {})

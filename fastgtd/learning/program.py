@@ -10,7 +10,7 @@ from fastgtd.algorithms.registry import Learns
 from fastgtd.digests import digest_bytes
 from fastgtd.ir.leaves import Available, Features, Field, Lag, Leaf, NextTarget, ParameterLeaf
 from fastgtd.ir.nodes import ONE, Node
-from fastgtd.ir.regroup import Term
+from fastgtd.ir.regroup import Term, summed
 from fastgtd.ir.update import Update
 from fastgtd.learning.modifiers import Variable
 
@@ -50,6 +50,11 @@ class Program:
 
     def true_terms(self, part: Node) -> tuple[Term, ...]:
         return self.scales.get(part, (Term(ONE, part),))
+
+    @property
+    def reported_weights(self) -> Node:
+        """Of a linear learner: the true vector on which errors are measured."""
+        return summed(self.true_terms(self.leaves[self.reported][0]))
 
     def reads(self, kind: type[Kind]) -> list[Kind]:
         return [each.value for each in self.nodes if isinstance(each.value, kind)]

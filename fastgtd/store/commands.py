@@ -5,14 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fastgtd.algorithms import RULES
 from fastgtd.errors import InputError
 from fastgtd.store.directory import Store
-from fastgtd.store.identity import BUILT_IN, GONE, Current
+from fastgtd.store.identity import GONE, Current
 from fastgtd.store.manifest import REBUILT, Manifest
 from fastgtd.store.parts import Part, remainders
 from fastgtd.store.results import Results
-from fastgtd.store.revisions import revised
+from fastgtd.store.revisions import present_fingerprint
 from fastgtd.store.seeds import missing_runs, seeds_of
 
 if TYPE_CHECKING:
@@ -83,10 +82,9 @@ def _without_outdated(manifest: Manifest, parts: list[Part]) -> Manifest:
     """Retires the rows of built-in rules that a later release has corrected."""
     fingerprints = dict(manifest.current.fingerprints)
     for record in (part.header.claims.rule for part in parts):
-        if rule := RULES.get(record.fingerprint.partition(";")[0].removeprefix(BUILT_IN)):
-            is_outdated = record.fingerprint != revised(BUILT_IN + rule.name, rule, record.switches)
-            if is_outdated and fingerprints.get(record.subject) == record.fingerprint:
-                fingerprints[record.subject] = GONE
+        is_outdated = present_fingerprint(record) not in (None, record.fingerprint)
+        if is_outdated and fingerprints.get(record.subject) == record.fingerprint:
+            fingerprints[record.subject] = GONE
     return manifest.model_copy(update={"current": manifest.current.model_copy(update={"fingerprints": fingerprints})})
 
 

@@ -6,10 +6,10 @@ Never edit or remove an entry. A change that only moves the last bits, such as t
 
 from collections.abc import Callable, Mapping
 
-from fastgtd.algorithms import Rule
+from fastgtd.algorithms import RULES, Rule
 from fastgtd.algorithms.parameters import Value
 from fastgtd.evaluation.schedule import is_large
-from fastgtd.store.identity import RuleRecord
+from fastgtd.store.identity import BUILT_IN, RuleRecord
 from fastgtd.tasks import Task
 from fastgtd.theory.geometry import seen_by
 
@@ -37,3 +37,14 @@ def of_pair(task: Task, rule: RuleRecord) -> str:
 def revised(meaning: str, rule: Rule, switches: Mapping[str, Value]) -> str:
     """A rule's fingerprint: what it means, and the revisions that affect it."""
     return "; ".join([meaning, *(name for name, affects in OF_RULES.items() if affects(rule, switches))])
+
+
+def built_in_rule(fingerprint: str) -> Rule | None:
+    """The one that a stored fingerprint names, of any release. None for a user's."""
+    return RULES.get(fingerprint.partition(";")[0].removeprefix(BUILT_IN))
+
+
+def present_fingerprint(stored: RuleRecord) -> str | None:
+    """What this release would give a stored rule, if it is built in."""
+    rule = built_in_rule(stored.fingerprint)
+    return revised(BUILT_IN + rule.name, rule, stored.switches) if rule else None

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
-from fastgtd.algorithms import RULES, Rule
+from fastgtd.algorithms import Rule
 from fastgtd.algorithms.parameters import Value
 from fastgtd.digests import digest
 from fastgtd.errors import InputError
@@ -107,9 +107,7 @@ class Examiner:
 
     def _can_judge(self, stored: RuleRecord) -> bool:
         """A built-in rule that no revision affects need not be in the sweep."""
-        rule = RULES.get(stored.fingerprint.removeprefix(BUILT_IN))
-        is_unrevised = rule is not None and rule_fingerprint(rule, None, stored.switches) == stored.fingerprint
-        return is_unrevised or stored.label in self._rules
+        return revisions.present_fingerprint(stored) == stored.fingerprint or stored.label in self._rules
 
     def _make_again(self, stored: TaskRecord) -> None:
         self._fingerprints[stored.subject] = GONE

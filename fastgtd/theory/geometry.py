@@ -43,6 +43,19 @@ def rank_tolerance(n_features: int) -> float:
     return 1e-15 * (n_features + 16)
 
 
+def pivoted_cholesky(gram: np.ndarray, n_features: int) -> tuple[np.ndarray, np.ndarray]:
+    """Of some features at unit length: a largest independent set, and its factor in a lower triangle.
+
+    `gram` may be overwritten.
+    """
+    from scipy.linalg import lapack
+
+    if not len(gram):
+        return np.zeros(0, int), gram
+    factor, order, rank, _ = lapack.dpstrf(gram, lower=1, tol=rank_tolerance(n_features), overwrite_a=True)
+    return order[:rank] - 1, factor[:rank, :rank]
+
+
 def _scaled(weights: np.ndarray, rows: Rows) -> Rows:
     return sparse.diags_array(weights) @ rows if sparse.issparse(rows) else weights[:, None] * rows
 
@@ -125,16 +138,11 @@ class Geometry:
     @cached_property
     def _cholesky(self) -> tuple[np.ndarray, np.ndarray]:
         """A largest independent set of features, and the Cholesky factor of C on them."""
-        from scipy.linalg import lapack
-
         # At unit length, so that the rank does not depend on a feature's units.
         lengths = np.sqrt(np.diag(self.C))
         lengths = np.where(lengths > 0, lengths, 1)
-        factor, order, rank, _ = lapack.dpstrf(
-            self.C / lengths / lengths[:, None], lower=1, tol=rank_tolerance(len(lengths))
-        )
-        kept = order[:rank] - 1
-        return kept, lengths[kept, None] * np.tril(factor[:rank, :rank])
+        kept, factor = pivoted_cholesky(self.C / lengths / lengths[:, None], len(lengths))
+        return kept, lengths[kept, None] * np.tril(factor)
 
     def _whitened(self, rows: np.ndarray) -> np.ndarray:
         """C^(−1/2) `rows`, for rows in the span of C."""
